@@ -1,0 +1,32 @@
+CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+
+.PHONY: lab test lint env browser
+
+lab: env
+	"$(BIN)/jupyter" lab --ip=localhost $(LAB_FLAGS) notebooks/01_start.ipynb
+
+test: env browser
+	"$(BIN)/python" -m pytest $(TEST_FLAGS)
+
+lint: env
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+env: .venv/.ready
+
+# An existing .venv is updated in place, so packages that you added to it stay.
+.venv/.ready: environment.yml pyproject.toml
+	if [ -e $@ ]; then .venv/bin/python -m pip install --editable ".[dev]"; \
+	elif [ -n "$(CONDA)" ]; then "$(CONDA)" env create --yes --prefix "$(CURDIR)/.venv" --file environment.yml; \
+	else $(PYTHON) -m venv .venv && .venv/bin/python -m pip install --editable ".[dev]"; fi
+	touch $@
+
+# The browser tests use $CHROMIUM, else a Chromium on PATH, else Playwright's own.
+browser: env
+	@[ -n "$$CHROMIUM" ] || command -v chromium >/dev/null || command -v chromium-browser >/dev/null \
+	|| { [ "$$(id -u)" = 0 ] && [ -e /etc/debian_version ] && apt-get update -qq && apt-get install -qq -y --no-install-recommends chromium fonts-dejavu-core; } \
+	|| "$(BIN)/playwright" install chromium
