@@ -1,0 +1,78 @@
+"""From what a person types to an id in Gymnasium's registry."""
+
+import difflib
+import re
+
+import ale_py
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+gym.register_envs(ale_py)
+
+
+def resolve_name(name: str) -> str:
+    """The registered id that `name` means: `ms_pacman` gives `ALE/MsPacman-v5`, and `cartpole` `CartPole-v1`.
+
+    Case, spaces and punctuation do not matter, and the namespace and version may be left out. Nothing is imported,
+    so a name read from a file cannot run code.
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"An environment name must be a string such as 'CartPole-v1', got {name!r}.")
+    name = name.strip()
+    if ":" in name:
+        module, _, rest = name.partition(":")
+        raise ValueError(f"{name!r} names a module. Run `import {module}` first, then use the name {rest!r}.")
+    if name in gym.registry:
+        return name
+
+    namespace, title, version = _split(name)
+    specs = [
+        spec
+        for spec in list(gym.registry.values())
+        if _plain(spec.name) == title
+        and namespace in (None, _plain(spec.namespace or ""))
+        and version in (None, spec.version)
+    ]
+    if not specs:
+        near = near_names(name)
+        hint = f" Did you mean {', '.join(near)}?" if near else ""
+        raise ValueError(f"Unknown environment {name!r}.{hint} If a package provides it, import that package first.")
+    specs = [s for s in specs if s.namespace == "ALE"] or [s for s in specs if s.namespace is None] or specs
+    if len({(spec.namespace, spec.name) for spec in specs}) > 1:
+        raise ValueError(f"{name!r} could mean {' or '.join(spec.id for spec in specs)}. Give the whole id.")
+    return max(specs, key=lambda spec: spec.version or 0).id
+
+
+def near_names(name: str, count: int = 5) -> list[str]:
+    """The current ids that contain `name` or are spelt nearly like it, best first."""
+    title = _split(name)[1]
+    ids: dict[str, list[str]] = {}
+    for spec in current_specs():
+        ids.setdefault(_plain(spec.name), []).append(spec.id)
+    containing = sorted((known for known in ids if title and title in known), key=len)
+    titles = dict.fromkeys(containing + difflib.get_close_matches(title, ids, count))
+    return [env_id for known in titles for env_id in ids[known]][:count]
+
+
+def current_specs() -> list[EnvSpec]:
+    """The newest version of each environment registered so far, without the older aliases of the Atari games."""
+    specs = sorted(list(gym.registry.values()), key=lambda spec: spec.version or 0)
+    newest = {(spec.namespace, spec.name): spec for spec in specs if spec.namespace or not is_atari(spec.id)}
+    return sorted(newest.values(), key=lambda spec: (spec.namespace or "", spec.name))
+
+
+def is_atari(env_id: str) -> bool:
+    return gym.registry[env_id].entry_point in ("ale_py.env:AtariEnv", "ale_py:AtariEnv", ale_py.AtariEnv)
+
+
+def _split(name: str) -> tuple[str | None, str, int | None]:
+    """`ALE/Ms_Pacman-v5` gives `("ale", "mspacman", 5)`; a missing part gives None."""
+    namespace, slash, title = name.strip().rpartition("/")
+    version = re.search(r"[-_ ]v(\d+)$", title, re.IGNORECASE)
+    if version:
+        title = title[: version.start()]
+    return _plain(namespace) if slash else None, _plain(title), int(version[1]) if version else None
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[\W_]", "", text).lower()
