@@ -1,0 +1,148 @@
+"""Multi-agent observation dicts: chosen keys joined into one float32 vector, with no space needed."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, MultiBinary, Space
+
+from .arrays import FLOAT32, Array, Shape, as_array, batch_shape, cast, join, shared_batch
+from .dispatch import flatdim
+from .nested import FlatLeaf
+from .paths import at
+
+POLICY_OBS_KEYS = ("ego", "tasks", "others")
+POLICY_OBS_FEATURE_RANKS = MappingProxyType({"ego": 1, "tasks": 2, "others": 2, "gat": 1, "reconfiguration": 1})
+CENTRAL_STATE_KEYS = ("agents", "tasks", "global", "focal")
+CENTRAL_STATE_FEATURE_RANKS = MappingProxyType({"agents": 2, "tasks": 2, "global": 1, "focal": 2})
+
+
+@dataclass(frozen=True)
+class DictLayout:
+    """Which keys of a dict are joined: all of `keys`, then those of `optional` that are present.
+
+    `ranks[key]` counts the trailing axes that are features. They are ravelled, and the axes before them are kept.
+    """
+
+    keys: Sequence[str]
+    ranks: Mapping[str, int]
+    optional: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        names = [*self.keys, *self.optional]
+        if isinstance(self.keys, str | set) or isinstance(self.optional, str | set) or len(set(names)) < len(names):
+            raise ValueError(f"expected tuples of distinct keys, got {self.keys!r} and {self.optional!r}")
+        for key in names:
+            if not isinstance(rank := self.ranks.get(key), int | np.integer) or rank < 0:
+                raise ValueError(f"expected a rank of 0 or more for {key!r}, got {rank!r}")
+        object.__setattr__(self, "keys", tuple(self.keys))
+        object.__setattr__(self, "optional", tuple(self.optional))
+        object.__setattr__(self, "ranks", {key: int(self.ranks[key]) for key in names})
+
+    def flatten(self, values: Any) -> Any:
+        """Join a mapping into float32: a tensor if any value is one, else an array. Anything else is returned."""
+        if not isinstance(values, Mapping):
+            return values
+        arrays = {}
+        for key, value in self._select(values).items():
+            if isinstance(value, Mapping | Space) or (isinstance(value, int | np.integer) and self.ranks[key]):
+                raise TypeError(_needs_flatten(key, value))
+            arrays[key] = at((key,), cast, value, FLOAT32)
+        batch, features = self._shapes(arrays)
+        return join([array.reshape(*batch, math.prod(features[key])) for key, array in arrays.items()], FLOAT32)
+
+    def unflatten(self, space: Any, flat: Any) -> dict[str, Array]:
+        """Split a vector, or a batch of them, into the keys that were joined, in the shapes and dtypes of `space`."""
+        flat = as_array(flat)
+        batch = batch_shape(flat, (self.flatdim(space),))
+        features = self._shapes(self._boxes(space))[1]
+        return {
+            key: at(leaf.path, cast, flat[..., leaf.slice], leaf.space.dtype, True).reshape(batch + shape)
+            for leaf, (key, shape) in zip(self.flat_leaves(space), features.items(), strict=True)
+        }
+
+    def flat_leaves(self, space: Any) -> list[FlatLeaf]:
+        """List the slice that each key of a `Dict` space takes."""
+        boxes = self._boxes(space)
+        leaves, start = [], 0
+        for key, shape in self._shapes(boxes)[1].items():
+            leaves.append(FlatLeaf((key,), str(key), boxes[key], slice(start, start + math.prod(shape))))
+            start += math.prod(shape)
+        return leaves
+
+    def flatdim(self, space: Any) -> int:
+        """Return the length of the joined vector, or the number of values in a space that is not a `Dict`."""
+        if not isinstance(space, Mapping):
+            return flatdim(space) if getattr(space, "shape", None) is None else math.prod(space.shape)
+        return sum(leaf.slice.stop - leaf.slice.start for leaf in self.flat_leaves(space))
+
+    def flatten_space(self, space: Any) -> Space:
+        """Return the unbounded float32 box of joined vectors. A space that is not a `Dict` is returned as it is."""
+        if not isinstance(space, Mapping):
+            return space
+        batch, _ = self._shapes(self._boxes(space))
+        return Box(-np.inf, np.inf, (*batch, self.flatdim(space)), np.float32)
+
+    def _select(self, mapping: Mapping[str, Any]) -> dict[str, Any]:
+        present = set(mapping)  # on a Dict space, `in` would test for a point, not a key
+        if missing := [key for key in self.keys if key not in present]:
+            raise KeyError(f"missing {missing}: expected the keys {list(self.keys)}, got {list(mapping)}")
+        return {key: mapping[key] for key in (*self.keys, *self.optional) if key in present}
+
+    def _boxes(self, space: Any) -> dict[str, Any]:
+        if not isinstance(space, Mapping):
+            raise TypeError(f"expected a Dict space, got {type(space).__name__}")
+        boxes = self._select(space)
+        for key, box in boxes.items():
+            if not isinstance(box, Box | MultiBinary):
+                raise TypeError(_needs_flatten(key, box))
+        return boxes
+
+    def _shapes(self, parts: dict[str, Any]) -> tuple[Shape, dict[str, Shape]]:
+        """Split the shapes of arrays or boxes into the leading axes that all share, and each key's features."""
+        batches, features = {}, {}
+        for key, part in parts.items():
+            shape, rank = tuple(part.shape), self.ranks[key]
+            if len(shape) < rank:
+                raise ValueError(f"[{key!r}]: expected at least {rank} feature axes, got shape {shape}")
+            batches[key], features[key] = shape[: len(shape) - rank], shape[len(shape) - rank :]
+        return shared_batch({(key,): batch for key, batch in batches.items()}), features
+
+
+def _needs_flatten(key: str, part: Any) -> str:
+    return (
+        f"[{key!r}]: expected an array of features, got {type(part).__name__}; "
+        "use flatten(space, x), which one-hot encodes choices and reads nested spaces"
+    )
+
+
+POLICY_OBS = DictLayout(POLICY_OBS_KEYS, POLICY_OBS_FEATURE_RANKS, optional=("gat",))
+CENTRAL_STATE = DictLayout(CENTRAL_STATE_KEYS, CENTRAL_STATE_FEATURE_RANKS)
+
+
+def flatten_obs_dict(obs: Any) -> Any:
+    """Join `ego`, `tasks`, `others` and, if present, `gat` into float32. What is not a mapping is returned."""
+    return POLICY_OBS.flatten(obs)
+
+
+def flatten_state_dict(state: Any) -> Any:
+    """Join `agents`, `tasks`, `global` and `focal` into float32. What is not a mapping is returned."""
+    return CENTRAL_STATE.flatten(state)
+
+
+def flat_obs_dim(space: Space) -> int:
+    """Return the length of `flatten_obs_dict` for points of `space`."""
+    return POLICY_OBS.flatdim(space)
+
+
+def flat_obs_space(space: Space) -> Space:
+    """Return the space of `flatten_obs_dict` for points of `space`."""
+    return POLICY_OBS.flatten_space(space)
+
+
+def flat_state_space(space: Space) -> Space:
+    """Return the space of `flatten_state_dict` for points of `space`."""
+    return CENTRAL_STATE.flatten_space(space)

@@ -1,0 +1,171 @@
+"""`Dict` and `Tuple`: their leaves' vectors side by side, in the space's order."""
+
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, OneOf, Sequence, Space, Text, Tuple
+
+from .arrays import FLOAT32, Array, as_array, batch_shape, check_fits, dtype_of, join, shared_batch
+from .boxes import flatten_box
+from .dispatch import flatdim, flatten, flatten_space, unflatten
+from .one_hot import flatten_discrete, flatten_fields
+from .paths import Path, at
+
+MAX_DEPTH = 64
+ARRAY_SPACES = frozenset({Box, Discrete, MultiBinary, MultiDiscrete})
+
+
+@dataclass(frozen=True)
+class FlatLeaf:
+    """Where one leaf of a space lies in the flat vector: `flat[..., leaf.slice]`."""
+
+    path: Path
+    label: str
+    space: Space
+    slice: slice
+
+
+def flat_leaves(space: Space) -> list[FlatLeaf]:
+    """List the leaves of `space` in flat order. The label of `['arm'][1]` is `arm.1`; a lone leaf's is `value`."""
+    is_vector(space)  # refuses absurd nesting
+    leaves, start = [], 0
+    for path, leaf in walk(space):
+        stop = start + at(path, flatdim, leaf)
+        leaves.append(FlatLeaf(path, ".".join(map(str, path)) if path else "value", leaf, slice(start, stop)))
+        start = stop
+    return leaves
+
+
+def children(space: Any) -> Iterable[tuple[Any, Space]]:
+    return space.spaces.items() if isinstance(space.spaces, dict) else enumerate(space.spaces)
+
+
+def walk(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
+    """Yield each leaf with its path. A container with a flatten of its own counts as a leaf."""
+    if flatten.dispatch(type(space)) is _flatten:
+        for key, child in children(space):
+            yield from walk(child, (*path, key))
+    else:
+        yield path, space
+
+
+def is_vector(space: Any, depth: int = 0) -> bool:
+    """Whether `space` flattens to one vector. Every recursion starts here, so this also limits the nesting."""
+    if type(space) in ARRAY_SPACES:
+        return True
+    if depth >= MAX_DEPTH:
+        raise ValueError(f"expected spaces nested at most {MAX_DEPTH} deep; does this one contain itself?")
+    if isinstance(space, (Dict, Tuple, OneOf)):
+        return all([is_vector(child, depth + 1) for _, child in children(space)])
+    for name in ("feature_space", "node_space", "edge_space") if isinstance(space, Sequence | Graph) else ():
+        is_vector(getattr(space, name, None), depth + 1)
+    try:
+        return bool(space.is_np_flattenable)
+    except (NotImplementedError, AttributeError):  # a user's own space need not define it
+        return True
+
+
+def flat_dtype(space: Any) -> np.dtype | None:
+    """Return the dtype of the flat vector, or None for a container without leaves.
+
+    Promotion goes level by level, as in Gymnasium. It is not associative, so the grouping matters.
+    """
+    if type(space) in ARRAY_SPACES:
+        return space.dtype
+    if flatten.dispatch(type(space)) is _flatten:
+        return promote([flat_dtype(child) for _, child in children(space)])
+    return np.dtype(np.int32) if type(space) is Text else flatten_space(space).dtype
+
+
+def promote(dtypes: list[np.dtype | None]) -> np.dtype | None:
+    known = {dtype for dtype in dtypes if dtype is not None}
+    return np.result_type(*known) if len(known) > 1 else next(iter(known), None)
+
+
+def _split(space: Any, x: Any) -> list[tuple[Any, Space, Any]]:
+    """Pair each key and child of a container with its part of `x`."""
+    spaces = space.spaces
+    if isinstance(spaces, dict):
+        if not isinstance(x, (dict, Mapping)):
+            raise ValueError(f"expected a mapping with the keys {list(spaces)}, got {reprlib.repr(x)}")
+        if spaces.keys() != set(x):
+            missing, extra = [key for key in spaces if key not in x], [key for key in x if key not in spaces]
+            raise ValueError(f"expected exactly the space's keys; missing: {missing}, extra: {extra}")
+        return [(key, child, x[key]) for key, child in spaces.items()]
+    if not (isinstance(x, (tuple, list)) or getattr(x, "ndim", 0)) or len(x) != len(spaces):
+        raise ValueError(f"expected a tuple of length {len(spaces)}, got {reprlib.repr(x)}")
+    return [(key, child, x[key]) for key, child in enumerate(spaces)]
+
+
+def _rebuild(space: Any, parts: Iterable[Any]) -> Any:
+    return dict(zip(space.spaces, parts, strict=True)) if isinstance(space, Dict) else tuple(parts)
+
+
+@flatdim.register
+def _flatdim(space: Dict | Tuple) -> int:
+    is_vector(space)
+    return sum(at((key,), flatdim, child) for key, child in children(space))
+
+
+@flatten_space.register
+def _flatten_space(space: Dict | Tuple) -> Space:
+    if not is_vector(space):
+        parts = _rebuild(space, (at((key,), flatten_space, child) for key, child in children(space)))
+        return Dict(parts, sort_keys=False) if isinstance(space, Dict) else Tuple(parts)
+    boxes = [at(path, flatten_space, leaf) for key, child in children(space) for path, leaf in walk(child, (key,))]
+    dtype = promote([flat_dtype(child) for _, child in children(space)]) or FLOAT32
+    low, high = join([box.low for box in boxes], dtype), join([box.high for box in boxes], dtype)
+    return Box(np.asarray(low), np.asarray(high), dtype=dtype)
+
+
+@flatten.register
+def _flatten(space: Dict | Tuple, x: Any) -> Any:
+    if not is_vector(space):
+        return _rebuild(space, (at((key,), flatten, child, part) for key, child, part in _split(space, x)))
+    parts: dict[Path, Array] = {}
+    wide: list[Path] = []
+    dtype = _gather(space, x, (), parts, wide) or FLOAT32
+    shared_batch({path: part.shape[:-1] for path, part in parts.items()})
+    for path in wide:
+        at(path, check_fits, parts[path], dtype)
+    return join(list(parts.values()), dtype)
+
+
+def _gather(space: Space, x: Any, path: Path, parts: dict[Path, Array], wide: list[Path]) -> np.dtype | None:
+    """Put every leaf's vector in `parts`, to be copied once however deep it lies, and return the promoted dtype.
+
+    `wide` collects the leaves that may hold integers too large for a float.
+    """
+    dtypes = []
+    for key, child, value in at(path, _split, space, x):
+        encode, here = flatten.dispatch(type(child)), (*path, key)
+        if encode is _flatten:
+            dtypes.append(_gather(child, value, here, parts, wide))
+            continue
+        if encode is flatten_box:
+            part, dtype = at(here, encode, child, value, False), child.dtype
+        elif encode is flatten_discrete or encode is flatten_fields:
+            parts[here] = at(here, encode, child, value)
+            dtypes.append(child.dtype)
+            continue
+        else:
+            part = at(here, as_array, at(here, encode, child, value))
+            dtype = dtype_of(part)
+        parts[here] = part
+        dtypes.append(dtype)
+        if dtype.kind != "f" and dtype.itemsize == 8:
+            wide.append(here)
+    return promote(dtypes)
+
+
+@unflatten.register
+def _unflatten(space: Dict | Tuple, flat: Any, nearest: bool = False) -> Any:
+    if is_vector(space):
+        edges = np.cumsum([0, *(at((key,), flatdim, child) for key, child in children(space))]).tolist()
+        flat = as_array(flat)
+        batch_shape(flat, (edges[-1],))
+        flat = _rebuild(space, (flat[..., start:stop] for start, stop in zip(edges, edges[1:], strict=False)))
+    return _rebuild(space, (at((key,), unflatten, child, part, nearest) for key, child, part in _split(space, flat)))
