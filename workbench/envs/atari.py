@@ -1,7 +1,7 @@
 """Atari preprocessing."""
 
 import warnings
-from typing import Any
+from typing import Any, SupportsFloat
 
 import cv2
 import gymnasium as gym
@@ -77,16 +77,20 @@ class AtariWrapper(gym.wrappers.AtariPreprocessing):
 
         shape = (*self.ale.getScreenDims(), *(() if grayscale_obs else (3,)))
         self.obs_buffer = [np.zeros(shape, np.uint8), np.zeros(shape, np.uint8)]  # The newest screen is first.
+        self._joystick = _joystick(env)
+        self._started = False
         self._steps = 0
         self._score = 0.0
         self._unpaid_reward = 0.0  # Earned by firing during a reset; the next step pays it.
         self._between_lives = False
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        if not self._started:
+            raise gym.error.ResetNeeded("Call reset() before step().")
         action = checked_action(self.action_space, action)
         reward, self._unpaid_reward = self._unpaid_reward, 0.0
         for _ in range(self.frame_skip):
-            _, frame_reward, terminated, truncated, info = self.env.step(action)
+            frame_reward, terminated, truncated, info = self._play_frame(action)
             reward += float(frame_reward)
             self._read_screen()  # Any frame may turn out to be one of the last two.
             lives = self.ale.lives()
@@ -100,7 +104,7 @@ class AtariWrapper(gym.wrappers.AtariPreprocessing):
         truncated = truncated or (self.max_episode_steps is not None and self._steps >= self.max_episode_steps)
         self.game_over = terminated or truncated
         self._between_lives = life_lost and not self.game_over
-        info = {**info, "raw_reward": reward, "score": self._score}
+        info = {**info, **self._counters(), "raw_reward": reward}
         if self.terminal_on_life_loss:
             info["game_over"] = self.game_over
         if self.clip_reward:
@@ -119,8 +123,16 @@ class AtariWrapper(gym.wrappers.AtariPreprocessing):
             for _ in range(self.frame_skip):
                 self._unpaid_reward += self.ale.act(Action.FIRE)
                 self._read_screen()
-        return self._get_obs(), {
-            **info,
+        return self._get_obs(), {**info, **self._counters()}
+
+    def _play_frame(self, action: Any) -> tuple[SupportsFloat, bool, bool, dict[str, Any]]:
+        if self._joystick is None:
+            return self.env.step(action)[1:]
+        ale = self.ale
+        return ale.act(self._joystick[action]), ale.game_over(with_truncation=False), ale.game_truncated(), {}
+
+    def _counters(self) -> dict[str, Any]:
+        return {
             "lives": self.ale.lives(),
             "episode_frame_number": self.ale.getEpisodeFrameNumber(),
             "frame_number": self.ale.getFrameNumber(),
@@ -133,7 +145,7 @@ class AtariWrapper(gym.wrappers.AtariPreprocessing):
             self.ale.act(Action.NOOP)  # The emulator can idle even where the agent cannot.
             if self.ale.game_over():
                 self.env.reset(options=options)
-        self._steps, self._score, self._unpaid_reward = 0, 0.0, 0.0
+        self._started, self._steps, self._score, self._unpaid_reward = True, 0, 0.0, 0.0
         self.lives = self.ale.lives()
         self._read_screen()
         self.obs_buffer[1][:] = self.obs_buffer[0]
@@ -165,10 +177,24 @@ def _check_emulator(env: gym.Env) -> None:
             f"This environment skips frames itself (frameskip={game._frameskip}). "
             f"Make it with gymnasium.make({name!r}, frameskip=1), or use make_env({name!r})."
         )
-    while isinstance(env, gym.Wrapper):
-        if isinstance(env, gym.wrappers.AtariPreprocessing):
-            raise ValueError(f"This environment is already preprocessed. Pass the options to make_env({name!r}, ...).")
-        if isinstance(env, gym.wrappers.TimeLimit):
-            message = "A time limit inside AtariWrapper counts frames. Its own max_episode_steps counts agent steps."
-            warnings.warn(message, stacklevel=3)
-        env = env.env
+    if any(isinstance(wrapper, gym.wrappers.AtariPreprocessing) for wrapper in _wrappers(env)):
+        raise ValueError(f"This environment is already preprocessed. Pass the options to make_env({name!r}, ...).")
+    if any(isinstance(wrapper, gym.wrappers.TimeLimit) for wrapper in _wrappers(env)):
+        message = "A time limit inside AtariWrapper counts frames. Its own max_episode_steps counts agent steps."
+        warnings.warn(message, stacklevel=3)
+
+
+def _joystick(env: gym.Env) -> list[Action] | None:
+    """The emulator's move for each action, or None if something in `env` needs to see every frame.
+
+    Sending moves straight to the emulator saves the picture that `env.step` makes of each frame, which nobody reads.
+    """
+    game = env.unwrapped
+    only_checks = all(type(w) in (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker) for w in _wrappers(env))
+    if type(game) is AtariEnv and only_checks and not game.continuous:
+        return [Action.__members__[meaning] for meaning in game.get_action_meanings()]
+    return None
+
+
+def _wrappers(env: gym.Env) -> list[gym.Wrapper]:
+    return [env, *_wrappers(env.env)] if isinstance(env, gym.Wrapper) else []

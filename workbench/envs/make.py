@@ -36,8 +36,7 @@ def make_env(name: str, **options: Any) -> gym.Env:
             raise ValueError(f"make_env sets {theirs} itself, as AtariWrapper makes the frames. Use {ours} instead.")
     options = {**ATARI_DEFAULTS, "max_episode_steps": gym.registry[env_id].max_episode_steps, **options}
     wrapper_options = {key: options.pop(key) for key in _WRAPPER_OPTIONS if key in options}
-    # The wrapper reads the screen from the emulator, so the inner environment gets the cheapest observation.
-    env = _make(env_id, {**options, "frameskip": 1, "obs_type": "ram", "max_episode_steps": -1})
+    env = _make(env_id, {**options, "frameskip": 1, "max_episode_steps": -1})
     try:
         return AtariWrapper(env, **wrapper_options)
     except Exception:

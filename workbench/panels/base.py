@@ -1,0 +1,224 @@
+"""What every panel shares: its look, errors shown in place, a snapshot for saved notebooks, and a background thread."""
+
+import atexit
+import functools
+import html
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets as widgets
+from IPython import get_ipython
+from IPython.display import display
+
+STYLE = """<style>
+.wb-panel { gap: 8px; padding: 12px; border: 1px solid var(--jp-border-color2); border-radius: 6px; }
+.wb-panel .widget-html-content { line-height: 1.45; color: var(--jp-ui-font-color1); min-width: 0; }
+.wb-panel .widget-html:has(> .widget-html-content:empty), .wb-style { display: none; }
+.wb-panel :is(code, pre) { font-family: var(--jp-code-font-family); white-space: pre-wrap; overflow-wrap: anywhere; }
+.wb-panel table { border-collapse: collapse; }
+.wb-panel th, .wb-panel td { padding: 1px 12px 1px 0; text-align: left; vertical-align: top; }
+.wb-panel th, .wb-note { color: var(--jp-ui-font-color2); font-weight: normal; }
+.wb-row { flex-flow: row wrap; gap: 6px 12px; align-items: center; }
+.wb-code { display: block; padding: 6px 10px; border-radius: 4px; background: var(--jp-layout-color2); }
+.wb-error { padding: 6px 10px; border-left: 3px solid var(--jp-error-color1); background: var(--jp-layout-color2); }
+.wb-error summary { cursor: pointer; overflow-wrap: anywhere; }
+.wb-pixels { image-rendering: pixelated; object-fit: contain; outline: 1px solid var(--jp-border-color2); }
+</style>"""
+
+# A panel is three outputs in a row: the widget, this switch, and the snapshot. While the widget is alive the switch
+# hides the snapshot. In a reopened notebook it hides the dead widget's "model not found" instead.
+_SWITCH = """<style class="wb-switch">
+.jp-OutputArea-child:has(.wb-switch),
+.jp-OutputArea-child:has(+ * .wb-switch):not(:has(.wb-panel)),
+.jp-OutputArea-child:has(.wb-panel) + :has(.wb-switch) + .jp-OutputArea-child { display: none; }
+</style>"""
+_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+
+_open_panels: list["Panel"] = []
+_replaced_panels: list["Panel"] = []
+
+
+class Panel:
+    """A box of widgets. Subclasses call `set_children`, write `snapshot`, and release what they hold in `close`.
+
+    Running a cell again first closes the panels that it made before.
+    """
+
+    def __init__(self) -> None:
+        self.closed = False
+        self.replaced = list(_replaced_panels)  # What the previous run of this cell made.
+        self._cell = _current_cell()
+        self._runners: list[Runner] = []
+        self._snapshots: list[Any] = []
+        self._style = widgets.HTML(STYLE).add_class("wb-style")
+        self.error = widgets.HTML()
+        self.widget = widgets.VBox([self._style, self.error]).add_class("wb-panel")
+        self._snapshot_time = 0.0
+        _open_panels.append(self)
+        _watch_cells()
+
+    def set_children(self, controls: widgets.Widget, *rest: widgets.Widget) -> None:
+        """Fill the panel from the top. Errors appear under `controls`, where the user is looking."""
+        self.widget.children = [self._style, controls, self.error, *rest]
+
+    def snapshot(self) -> bytes:
+        """A PNG of what the panel shows now. A saved notebook keeps it in place of the widgets."""
+        raise NotImplementedError
+
+    def update_snapshot(self, every: float = 0.0) -> None:
+        """Redraw the snapshot, unless that was done in the last `every` seconds."""
+        if self._snapshots and not self.closed and time.monotonic() - self._snapshot_time >= every:
+            self._snapshot_time = time.monotonic()
+            bundle = self._snapshot_bundle()
+            for handle in self._snapshots:
+                handle.update(bundle, raw=True)
+
+    def guarded(self, callback: Callable[..., object]) -> Callable[..., None]:
+        """`callback`, made fit for a widget or a thread: its error shows in the panel, and the snapshot follows it."""
+
+        @functools.wraps(callback)
+        def run(*args: Any, **kwargs: Any) -> None:
+            try:
+                self.error.value = ""
+                callback(*args, **kwargs)
+                self.update_snapshot()
+            except Exception as error:
+                self.show_error(error)
+
+        return run
+
+    def show_error(self, error: Exception) -> None:
+        summary = html.escape(f"{type(error).__name__}: {error}")
+        details = html.escape("".join(traceback.format_exception(error)))
+        self.error.value = f'<details class="wb-error"><summary>{summary}</summary><pre>{details}</pre></details>'
+
+    def stop(self) -> None:
+        """Stop the panel's background work and wait for it to end."""
+        for runner in self._runners:
+            runner.stop()
+
+    def close(self) -> None:
+        """Stop the background work and take the widgets down, leaving the snapshot."""
+        self.stop()
+        if not self.closed:
+            self.closed = True
+            _open_panels.remove(self)
+            self.replaced.clear()
+            _close_widgets(self.widget)
+
+    def _ipython_display_(self) -> None:
+        if not self.closed:
+            view = self.widget._repr_mimebundle_()[_WIDGET_VIEW]
+            display({_WIDGET_VIEW: view, "text/plain": ""}, raw=True)
+            display({"text/html": _SWITCH, "text/plain": ""}, raw=True)
+        self._snapshots.append(display(self._snapshot_bundle(), raw=True, display_id=True))
+
+    def _snapshot_bundle(self) -> dict[str, Any]:
+        return {"image/png": self.snapshot(), "text/plain": f"<{type(self).__name__}>"}
+
+
+class Runner:
+    """Start and Stop buttons, in `widget`, for `work(stopping)` on a background thread of `panel`.
+
+    `work` should return soon after the event `stopping` is set. Its exception shows in the panel.
+    """
+
+    def __init__(
+        self, panel: Panel, work: Callable[[threading.Event], object], start: str = "Start", stop: str = "Stop"
+    ) -> None:
+        self._panel, self._work, self._stop_label = panel, work, stop
+        self._lock = threading.Lock()
+        self._stopping = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._start_button = widgets.Button(description=start, icon="play", button_style="primary")
+        self._start_button.on_click(lambda _: self.start())
+        self.widget = widgets.HBox([self._start_button])
+        panel._runners.append(self)
+
+    @property
+    def running(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def start(self) -> None:
+        """Start the work, unless it is running."""
+        with self._lock:
+            if self.running or self._panel.closed:
+                return
+            self._stopping.clear()
+            # A button made inside a click's callback is answered even while a cell runs; an older one would wait.
+            button = widgets.Button(description=self._stop_label, icon="stop", button_style="warning")
+            button.on_click(self._ask_to_stop)
+            self.widget.children = [button]
+            self._thread = threading.Thread(target=self._run, args=(button,), name="workbench-panel", daemon=True)
+            self._thread.start()
+
+    def stop(self) -> None:
+        """Ask the work to stop, and wait until it has."""
+        with self._lock:
+            self._stopping.set()
+            thread = self._thread
+        if thread is not None and thread is not threading.current_thread():
+            thread.join()
+
+    def _ask_to_stop(self, button: widgets.Button) -> None:
+        button.disabled = True
+        self._stopping.set()
+
+    def _run(self, stop_button: widgets.Button) -> None:
+        try:
+            self._panel.guarded(self._work)(self._stopping)
+        finally:
+            self.widget.children = [self._start_button]
+            stop_button.close()
+
+
+def row(*children: widgets.Widget) -> widgets.HBox:
+    """Widgets side by side, wrapping on a narrow screen."""
+    return widgets.HBox(children).add_class("wb-row")
+
+
+def note(text: str) -> widgets.HTML:
+    """Plain text in a quieter colour."""
+    return widgets.HTML(f'<span class="wb-note">{html.escape(text)}</span>')
+
+
+def _close_widgets(widget: widgets.Widget) -> None:
+    widget.close()
+    for child in getattr(widget, "children", ()):
+        _close_widgets(child)
+
+
+def _current_cell() -> str | None:
+    """The id of the running cell, or its source where the front end sends no id."""
+    kernel = getattr(get_ipython(), "kernel", None)
+    request = kernel.get_parent() if kernel else {}
+    return request.get("metadata", {}).get("cellId") or request.get("content", {}).get("code")
+
+
+@functools.cache
+def _watch_cells() -> None:
+    atexit.register(_stop_all)
+    if shell := get_ipython():
+        shell.events.register("pre_run_cell", _before_cell)
+        shell.events.register("post_run_cell", _after_cell)
+
+
+def _before_cell(info: object) -> None:
+    cell = _current_cell()
+    _replaced_panels[:] = [panel for panel in _open_panels if cell is not None and panel._cell == cell]
+    for panel in _replaced_panels:
+        panel.close()
+
+
+def _after_cell(result: Any) -> None:
+    _replaced_panels.clear()
+    if isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt):  # It only reached the main thread.
+        _stop_all()
+
+
+def _stop_all() -> None:
+    for panel in list(_open_panels):
+        panel.stop()
