@@ -1,0 +1,72 @@
+"""Between an environment's actions and the agent's: one vector of one-hot groups and values in [-1, 1]."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from workbench.models import nested
+from workbench.spaces import flatdim, flatten, unflatten
+
+
+class Actions:
+    """An action space as the networks see it. `components` holds (is it discrete, width) for each actor head."""
+
+    def __init__(self, space: gym.Space) -> None:
+        self.space = space
+        self.components: list[tuple[bool, int]] = []
+        self._leaves: dict[nested.Path, tuple[gym.Space, slice]] = {}
+        self.width = 0
+        for name, (path, leaf) in nested.leaves(space, "action").items():
+            components = _components(name, leaf)
+            self.components += components
+            start, self.width = self.width, self.width + sum(width for _, width in components)
+            self._leaves[path] = leaf, slice(start, self.width)
+        if not self.width:
+            raise ValueError(f"The action space {space} is empty, so there is nothing to choose.")
+
+    def to_env(self, vector: np.ndarray) -> Any:
+        """(..., width) to actions that are in the space."""
+        return nested.build(self.space, lambda path, leaf: _to_env(leaf, vector[..., self._leaves[path][1]]))
+
+    def from_env(self, action: Any) -> np.ndarray:
+        """Actions of the space, with any leading batch axes, to (..., width)."""
+        parts = [_from_env(leaf, nested.pick(action, path)) for path, (leaf, _) in self._leaves.items()]
+        return np.concatenate(parts, -1, dtype=np.float32)
+
+
+def _components(name: str, space: gym.Space) -> list[tuple[bool, int]]:
+    if isinstance(space, gym.spaces.Box):
+        if not space.is_bounded():
+            raise ValueError(
+                f"The action {name!r} is {space}, but the actor needs finite bounds. Give the Box a low and a high."
+            )
+        return [(False, flatdim(space))]
+    if isinstance(space, gym.spaces.MultiBinary):
+        return [(True, 2)] * flatdim(space)
+    if counts := nested.class_counts(space):
+        return [(True, count) for count in counts]
+    raise ValueError(f"The action {name!r} is {space}. Use Box, Discrete, MultiDiscrete or MultiBinary.")
+
+
+def _bounds(space: gym.spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+    return space.low.ravel().astype(np.float64), space.high.ravel().astype(np.float64)
+
+
+def _to_env(space: gym.Space, vector: np.ndarray) -> Any:
+    if isinstance(space, gym.spaces.Box):
+        low, high = _bounds(space)
+        vector = np.clip(low + (vector + 1) / 2 * (high - low), low, high)
+    elif isinstance(space, gym.spaces.MultiBinary):
+        vector = vector[..., 1::2]
+    return unflatten(space, vector, nearest=True)
+
+
+def _from_env(space: gym.Space, action: Any) -> np.ndarray:
+    flat = np.asarray(flatten(space, action), np.float64)
+    if isinstance(space, gym.spaces.Box):
+        low, high = _bounds(space)
+        return 2 * (flat - low) / np.where(high > low, high - low, 1) - 1
+    if isinstance(space, gym.spaces.MultiBinary):
+        return np.stack([1 - flat, flat], -1).reshape(*flat.shape[:-1], 2 * flat.shape[-1])
+    return flat

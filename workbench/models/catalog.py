@@ -1,0 +1,87 @@
+"""From spaces and a size to networks."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+
+from workbench.models.actions import Actions
+from workbench.models.agent import Agent
+from workbench.models.decoders import Decoder
+from workbench.models.encoders import Encoder
+from workbench.models.heads import Actor, TwoHotHead
+from workbench.models.observations import Observations
+from workbench.models.rssm import RSSM
+from workbench.models.sizes import SIZES, Architecture, size_name
+from workbench.naming import check_names
+
+ARCHITECTURE_FIELDS = [field.name for field in dataclasses.fields(Architecture)]
+
+
+class DreamerV3Catalog:
+    """Builds DreamerV3's networks for a pair of spaces. Every builder returns a fresh module.
+
+    `model_config_dict` holds `model_size` (by default "12m") and, optionally, single widths such as `deter`,
+    and `key_kinds`. docs/models.md lists them all.
+    """
+
+    def __init__(
+        self, observation_space: gym.Space, action_space: gym.Space, model_config_dict: Mapping[str, Any] | None = None
+    ) -> None:
+        config = dict(model_config_dict or {})
+        check_names("model option", config, ["model_size", "key_kinds", *ARCHITECTURE_FIELDS])
+        self.observation_space, self.action_space = observation_space, action_space
+        self.model_size = size_name(config.pop("model_size", "12m"))
+        kinds = config.pop("key_kinds", None) or {}
+        self._observations, self._actions = Observations(observation_space, kinds), Actions(action_space)
+        self._sizes = dataclasses.replace(SIZES[self.model_size], **config)
+        if unread := [name for name in self._observations.ignored if name not in kinds]:
+            warnings.warn(f"The agent leaves out observation keys that are not arrays: {unread}.", stacklevel=2)
+
+    @property
+    def is_img_space(self) -> bool:
+        """Whether the observation is an image, or holds one."""
+        return bool(self._observations.images)
+
+    @property
+    def is_gray_scale(self) -> bool:
+        """Whether there are images, all of rank 2 or with one channel."""
+        return self.is_img_space and all(key.shape[-1] == 1 for key in self._observations.images)
+
+    @property
+    def feature_size(self) -> int:
+        """The width of a state's features, which the decoder, actor and critic take."""
+        return self._sizes.features
+
+    def build_encoder(self, framework: str = "torch") -> Encoder:
+        _require_torch(framework)
+        return Encoder(self._observations, self._sizes)
+
+    def build_decoder(self, framework: str = "torch") -> Decoder:
+        _require_torch(framework)
+        return Decoder(self._observations, self._sizes)
+
+    def build_rssm(self, framework: str = "torch", *, tokens: int | None = None) -> RSSM:
+        """`tokens` is the width of the encoder's output, by default that of `build_encoder`."""
+        _require_torch(framework)
+        return RSSM(tokens or self.build_encoder().width, self._actions.width, self._sizes)
+
+    def build_actor(self, framework: str = "torch") -> Actor:
+        _require_torch(framework)
+        return Actor(self._actions, self._sizes)
+
+    def build_critic(self, framework: str = "torch") -> TwoHotHead:
+        _require_torch(framework)
+        return TwoHotHead(self._sizes, self._sizes.layers)
+
+    def build_agent(self, framework: str = "torch") -> Agent:
+        encoder = self.build_encoder(framework)
+        rssm = self.build_rssm(tokens=encoder.width)
+        return Agent(encoder, rssm, self.build_decoder(), self.build_actor(), self.build_critic(), self._actions)
+
+
+def _require_torch(framework: str) -> None:
+    if framework != "torch":
+        raise NotImplementedError(f"The networks exist only for framework='torch', not {framework!r}.")

@@ -1,0 +1,94 @@
+"""A state's features back to observations."""
+
+import math
+from typing import Any
+
+from torch import Tensor, nn
+
+from workbench.models.encoders import DEPTH_MULTIPLES, SHRINK, canvas
+from workbench.models.layers import BlockLinear, DoubleConv, Layer, Linear, NormAct, mlp
+from workbench.models.observations import ImageKey, Observations, Packed, VectorKey
+from workbench.models.scaling import Scale
+from workbench.models.sizes import BLOCKS, Architecture
+
+
+class VectorDecoder(nn.Module):
+    def __init__(self, vectors: list[VectorKey], sizes: Architecture) -> None:
+        super().__init__()
+        self.deter = sizes.deter
+        self.mlp = mlp(sizes.features, sizes.units, sizes.layers)
+        self.heads = nn.ModuleList(Linear(sizes.units, key.shape[0]) for key in vectors)
+
+    def forward(self, features: Tensor) -> list[Tensor]:
+        hidden = self.mlp(features.roll(-self.deter, -1))  # the authors put the sample first here
+        return [head(hidden) for head in self.heads]
+
+
+class ConvDecoder(nn.Module):
+    """The paper's image decoder: a small map from `deter` and the sample, doubled four times."""
+
+    def __init__(self, images: list[ImageKey], sizes: Architecture) -> None:
+        super().__init__()
+        height, width, channels = canvas(images)
+        depths = [sizes.depth * multiple for multiple in reversed(DEPTH_MULTIPLES)]
+        if depths[0] % BLOCKS:
+            raise ValueError(f"depth must be even, so that the image decoder's {BLOCKS} blocks get equal channels.")
+        self.shapes = [key.shape for key in images]
+        self.split = [sizes.deter, sizes.stoch * sizes.classes]
+        self.grid = (height // SHRINK, width // SHRINK, depths[0])
+        self.from_deter = BlockLinear(sizes.deter, math.prod(self.grid))
+        self.from_stoch = nn.Sequential(
+            Layer(self.split[1], 2 * sizes.units), Linear(2 * sizes.units, math.prod(self.grid))
+        )
+        self.norm = NormAct(depths[0])
+        self.stages = nn.Sequential(*(Layer(a, b, DoubleConv) for a, b in zip(depths, depths[1:], strict=False)))
+        self.out = DoubleConv(depths[-1], channels)
+
+    def forward(self, features: Tensor) -> list[Tensor]:
+        deter, stoch = features.reshape(-1, features.shape[-1]).split(self.split, -1)
+        blocks = self.from_deter(deter).unflatten(-1, (BLOCKS, *self.grid[:2], -1))
+        grid = blocks.movedim(1, 3).flatten(3) + self.from_stoch(stoch).unflatten(-1, self.grid)
+        images = self.out(self.stages(self.norm(grid))).split([shape[-1] for shape in self.shapes], -1)
+        return [
+            image[:, : shape[0], : shape[1]].reshape(*features.shape[:-1], *shape)
+            for image, shape in zip(images, self.shapes, strict=True)
+        ]
+
+
+class DenseDecoder(nn.Module):
+    """One layer, then one linear map to all pixels of each image. It starts by drawing the mean frame."""
+
+    def __init__(self, images: list[ImageKey], sizes: Architecture) -> None:
+        super().__init__()
+        self.shapes = [key.shape for key in images]
+        self.layer = Layer(sizes.features, sizes.units)
+        self.heads = nn.ModuleList(Linear(sizes.units, math.prod(shape), scale=0) for shape in self.shapes)
+
+    def forward(self, features: Tensor) -> list[Tensor]:
+        hidden = self.layer(features)
+        return [head(hidden).unflatten(-1, shape) for head, shape in zip(self.heads, self.shapes, strict=True)]
+
+
+class Decoder(nn.Module):
+    """Maps (..., features) to tensors with the observation's structure, shapes and units."""
+
+    def __init__(self, observations: Observations, sizes: Architecture) -> None:
+        super().__init__()
+        self.observations, self.features = observations, sizes.features
+        self.scales = nn.ModuleList(Scale(key, sizes.gain) for key in observations.keys)
+        images = ConvDecoder if sizes.image_net == "conv" else DenseDecoder
+        self.vectors = VectorDecoder(observations.vectors, sizes) if observations.vectors else None
+        self.images = images(observations.images, sizes) if observations.images else None
+
+    def forward(self, features: Tensor) -> Any:
+        return self.observations.unpack({scale.name: scale.inverse(out) for scale, out in self._outputs(features)})
+
+    def losses(self, features: Tensor, packed: Packed) -> dict[str, Tensor]:
+        """One loss per key and step."""
+        return {scale.name: scale.loss(out, packed[scale.name]) for scale, out in self._outputs(features)}
+
+    def _outputs(self, features: Tensor) -> list[tuple[Any, Tensor]]:
+        if features.shape[-1] != self.features:
+            raise ValueError(f"Expected {self.features} features (deter, then the sample), got {features.shape[-1]}.")
+        outputs = [output for net in (self.vectors, self.images) if net is not None for output in net(features)]
+        return list(zip(self.scales, outputs, strict=True))

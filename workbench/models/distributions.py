@@ -1,0 +1,125 @@
+"""The distributions that the networks output, and the one source of their randomness."""
+
+import torch
+from torch import Tensor
+
+UNIMIX = 0.01
+
+
+def symlog(x: Tensor) -> Tensor:
+    return x.sign() * x.abs().log1p()
+
+
+def symexp(x: Tensor) -> Tensor:
+    return x.sign() * x.abs().expm1()
+
+
+class Sampler:
+    """A private random stream. Training has one and each look has another, so neither disturbs the other."""
+
+    def __init__(self, seed: int, device: torch.device | str = "cpu") -> None:
+        self.generator = torch.Generator(device).manual_seed(int(seed))
+
+    def categorical(self, probs: Tensor) -> Tensor:
+        """One-hot samples over the last axis, by inverting the cumulative distribution."""
+        point = torch.rand((*probs.shape[:-1], 1), generator=self.generator, device=probs.device)
+        index = torch.searchsorted(probs.detach().cumsum(-1), point, right=True).clamp_(max=probs.shape[-1] - 1)
+        return torch.zeros_like(probs).scatter_(-1, index, 1.0)
+
+    def normal(self, mean: Tensor, deviation: Tensor) -> Tensor:
+        return mean + deviation * torch.randn(mean.shape, generator=self.generator, device=mean.device)
+
+
+def latent_probs(logits: Tensor) -> Tensor:
+    """Softmax over the classes, mixed with a little of the uniform distribution."""
+    return (1 - UNIMIX) * logits.softmax(-1) + UNIMIX / logits.shape[-1]
+
+
+def sample_latent(logits: Tensor, sampler: Sampler) -> Tensor:
+    """(..., stoch, classes) logits to flattened one-hot samples, with the probabilities' gradient passed through."""
+    probs = latent_probs(logits)
+    sample = sampler.categorical(probs)
+    return (sample + (probs - probs.detach()) if probs.requires_grad else sample).flatten(-2)
+
+
+def kl(p: Tensor, q: Tensor) -> Tensor:
+    """KL(p ‖ q) between (..., stoch, classes) probabilities, summed over the latents."""
+    return (p * (p.log() - q.log())).sum((-2, -1))
+
+
+def two_hot_bins(count: int) -> Tensor:
+    """symexp(linspace(-20, 20, count)), built from one half so that it is exactly symmetric."""
+    negative = symexp(torch.linspace(-20, 0, count // 2 + 1))
+    return torch.cat([negative, -negative[:-1].flip(0)])
+
+
+class TwoHot:
+    """A distribution over fixed bins that stands for one number."""
+
+    def __init__(self, logits: Tensor, bins: Tensor) -> None:
+        self.logits, self.bins = logits, bins
+
+    def mean(self) -> Tensor:
+        """The expected bin, without gradient. Mirrored bins are paired first, so uniform logits give exactly 0."""
+        probs, half = self.logits.detach().softmax(-1), len(self.bins) // 2
+        return (probs[..., half + 1 :] - probs[..., :half].flip(-1)) @ self.bins[half + 1 :]
+
+    def loss(self, *targets: Tensor) -> Tensor:
+        """The sum of the cross-entropies against `targets`, each shared between its two neighbouring bins."""
+        target = torch.stack(targets, -1).detach()
+        above = torch.searchsorted(self.bins, target).clamp(1, len(self.bins) - 1)
+        below = above - 1
+        share = ((target - self.bins[below]) / (self.bins[above] - self.bins[below])).clamp(0, 1)
+        log_probs = self.logits.log_softmax(-1).gather(-1, torch.cat([below, above], -1))
+        return -(torch.cat([1 - share, share], -1) * log_probs).sum(-1)
+
+
+class Categorical:
+    """One discrete action, as a one-hot vector."""
+
+    def __init__(self, logits: Tensor) -> None:
+        self.log_probs = logits.log_softmax(-1)
+        self.width = logits.shape[-1]
+
+    def sample(self, sampler: Sampler) -> Tensor:
+        return sampler.categorical(self.log_probs.exp())
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return (action * self.log_probs).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return -(self.log_probs.exp() * self.log_probs).sum(-1)
+
+
+class Normal:
+    """A vector of continuous actions. Samples are not clipped here."""
+
+    def __init__(self, mean: Tensor, deviation: Tensor) -> None:
+        self.normal = torch.distributions.Normal(mean, deviation, validate_args=False)
+        self.width = mean.shape[-1]
+
+    def sample(self, sampler: Sampler) -> Tensor:
+        return sampler.normal(self.normal.loc, self.normal.scale)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return self.normal.log_prob(action).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return self.normal.entropy().sum(-1)
+
+
+class Joint:
+    """Independent action components, side by side in one vector."""
+
+    def __init__(self, parts: list[Categorical | Normal]) -> None:
+        self.parts = parts
+
+    def sample(self, sampler: Sampler) -> Tensor:
+        return torch.cat([part.sample(sampler) for part in self.parts], -1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        pieces = action.split([part.width for part in self.parts], -1)
+        return torch.stack([part.log_prob(piece) for part, piece in zip(self.parts, pieces, strict=True)]).sum(0)
+
+    def entropy(self) -> Tensor:
+        return torch.stack([part.entropy() for part in self.parts]).sum(0)

@@ -1,0 +1,80 @@
+"""Observations to tokens."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from workbench.models.layers import Layer, PoolConv, mlp
+from workbench.models.observations import ImageKey, Observations, Packed
+from workbench.models.scaling import Scale
+from workbench.models.sizes import Architecture
+
+DEPTH_MULTIPLES = (2, 3, 4, 4)
+SHRINK = 2 ** len(DEPTH_MULTIPLES)
+
+
+def canvas(images: list[ImageKey]) -> tuple[int, int, int]:
+    """The shape on which the convolutions see all images: joined on the channel axis, sides a multiple of 16."""
+    heights, widths, channels = zip(*(key.shape for key in images), strict=True)
+    return math.ceil(max(heights) / SHRINK) * SHRINK, math.ceil(max(widths) / SHRINK) * SHRINK, sum(channels)
+
+
+class ConvEncoder(nn.Module):
+    """The paper's image encoder: four stages of convolution and max-pool."""
+
+    def __init__(self, images: list[ImageKey], sizes: Architecture) -> None:
+        super().__init__()
+        self.canvas = height, width, channels = canvas(images)
+        depths = [channels, *(sizes.depth * multiple for multiple in DEPTH_MULTIPLES)]
+        self.stages = nn.Sequential(*(Layer(a, b, PoolConv) for a, b in zip(depths, depths[1:], strict=False)))
+        self.width = height * width // SHRINK**2 * depths[-1]
+
+    def forward(self, images: list[Tensor]) -> Tensor:
+        height, width, _ = self.canvas
+        joined = torch.cat([F.pad(x, (0, 0, 0, width - x.shape[-2], 0, height - x.shape[-3])) for x in images], -1)
+        return self.stages(joined.reshape(-1, *self.canvas)).reshape(*joined.shape[:-3], self.width)
+
+
+class DenseEncoder(nn.Module):
+    """One layer over all pixels: far quicker to learn on a fixed screen, and worse on one that scrolls."""
+
+    def __init__(self, images: list[ImageKey], sizes: Architecture) -> None:
+        super().__init__()
+        self.layer = Layer(sum(math.prod(key.shape) for key in images), sizes.units)
+        self.width = sizes.units
+
+    def forward(self, images: list[Tensor]) -> Tensor:
+        return self.layer(torch.cat([x.flatten(-3) for x in images], -1))
+
+
+class Encoder(nn.Module):
+    """Maps an observation, with any leading batch axes, to (..., width) tokens: the vectors', then the images'."""
+
+    def __init__(self, observations: Observations, sizes: Architecture) -> None:
+        super().__init__()
+        self.observations = observations
+        self.scales = nn.ModuleList(Scale(key, sizes.gain) for key in observations.keys)
+        self.width = 0
+        if observations.vectors:
+            self.vectors = mlp(sum(key.shape[0] for key in observations.vectors), sizes.units, sizes.layers)
+            self.width += sizes.units
+        if observations.images:
+            self.images = (ConvEncoder if sizes.image_net == "conv" else DenseEncoder)(observations.images, sizes)
+            self.width += self.images.width
+
+    def forward(self, observation: Any) -> Tensor:
+        device = next(self.parameters()).device
+        return self.tokens({name: value.to(device) for name, value in self.observations.pack(observation).items()})
+
+    def tokens(self, packed: Packed) -> Tensor:
+        scaled = [scale(packed[scale.name]) for scale in self.scales]
+        count = len(self.observations.vectors)
+        vectors, images, parts = scaled[:count], scaled[count:], []
+        if vectors:
+            parts.append(self.vectors(torch.cat(vectors, -1)))
+        if images:
+            parts.append(self.images(images))
+        return torch.cat(parts, -1)

@@ -1,0 +1,59 @@
+"""The networks that read a state's features: reward, critic and actor."""
+
+from torch import Tensor, nn
+
+from workbench.models.actions import Actions
+from workbench.models.distributions import Categorical, Joint, Normal, TwoHot, two_hot_bins
+from workbench.models.layers import Linear, mlp
+from workbench.models.sizes import Architecture
+
+ACTOR_SCALE = 0.01  # of the last map, so that the first policy is close to uniform
+
+
+class TwoHotHead(nn.Module):
+    """Predicts one number, at first exactly zero."""
+
+    bins: Tensor
+
+    def __init__(self, sizes: Architecture, layers: int) -> None:
+        super().__init__()
+        self.mlp = mlp(sizes.features, sizes.units, layers)
+        self.out = Linear(sizes.units, sizes.bins, scale=0)
+        self.register_buffer("bins", two_hot_bins(sizes.bins), persistent=False)
+
+    def forward(self, features: Tensor) -> TwoHot:
+        return TwoHot(self.out(self.mlp(features)), self.bins)
+
+
+class CategoricalHead(nn.Module):
+    def __init__(self, units: int, width: int) -> None:
+        super().__init__()
+        self.logits = Linear(units, width, ACTOR_SCALE)
+
+    def forward(self, hidden: Tensor) -> Categorical:
+        return Categorical(self.logits(hidden))
+
+
+class NormalHead(nn.Module):
+    def __init__(self, units: int, width: int) -> None:
+        super().__init__()
+        self.mean = Linear(units, width, ACTOR_SCALE)
+        self.deviation = Linear(units, width, ACTOR_SCALE)
+
+    def forward(self, hidden: Tensor) -> Normal:
+        return Normal(self.mean(hidden).tanh(), 0.9 * (self.deviation(hidden) + 2).sigmoid() + 0.1)
+
+
+class Actor(nn.Module):
+    """Gives a distribution over the agent's action vector, with one head per component."""
+
+    def __init__(self, actions: Actions, sizes: Architecture) -> None:
+        super().__init__()
+        self.mlp = mlp(sizes.features, sizes.units, sizes.layers)
+        self.heads = nn.ModuleList(
+            (CategoricalHead if discrete else NormalHead)(sizes.units, width) for discrete, width in actions.components
+        )
+
+    def forward(self, features: Tensor) -> Joint:
+        hidden = self.mlp(features)
+        return Joint([head(hidden) for head in self.heads])

@@ -1,0 +1,154 @@
+"""How each key of an observation is treated, and the packed form that replay and the networks share.
+
+A packed observation is a dict of tensors by key name: images as uint8 (..., height, width, channels), and
+everything else as the float32 vector that `flatten` makes of it.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.models import nested
+from workbench.naming import check_names
+from workbench.spaces import flatdim, flatten, unflatten
+
+Packed = dict[str, Tensor]
+SMALLEST_FLOAT_IMAGE = 16  # a smaller grid of floats is more likely a table of features
+
+
+@dataclass(frozen=True)
+class VectorKey:
+    name: str
+    path: nested.Path
+    space: gym.Space
+
+    @cached_property
+    def classes(self) -> list[int]:
+        return nested.class_counts(self.space)
+
+    @property
+    def kind(self) -> str:
+        return "discrete" if self.classes else "vector"
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return (flatdim(self.space),)
+
+    def pack(self, value: Any) -> Tensor:
+        flat = flatten(self.space, value)
+        return flat.float() if isinstance(flat, Tensor) else torch.from_numpy(np.array(flat, np.float32))
+
+    def unpack(self, flat: Tensor) -> Any:
+        return unflatten(self.space, flat, nearest=True)
+
+
+@dataclass(frozen=True)
+class ImageKey:
+    name: str
+    path: nested.Path
+    space: gym.spaces.Box
+    kind = "image"
+
+    @cached_property
+    def axes(self) -> tuple[int, int]:
+        """Height and width, counted from the end: the neighbouring axes that span most. The rest are channels."""
+        shape = self.space.shape
+        height = max(range(-len(shape), -1), key=lambda axis: shape[axis] * shape[axis + 1])
+        return height, height + 1
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        height, width = (self.space.shape[axis] for axis in self.axes)
+        return height, width, math.prod(self.space.shape) // (height * width)
+
+    @cached_property
+    def range(self) -> tuple[float, float]:
+        return float(self.space.low.min()), float(self.space.high.max())
+
+    def pack(self, value: Any) -> Tensor:
+        image = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, order="C"))
+        rank, (low, high) = len(self.space.shape), self.range
+        if image.shape[-rank:] != self.space.shape:
+            raise ValueError(f"expected a shape that ends in {self.space.shape}, got {tuple(image.shape)}")
+        if image.dtype != torch.uint8 or (low, high) != (0, 255):
+            if not image.isfinite().all():
+                raise ValueError("the image holds NaN or inf")
+            image = ((image.float() - low) * (255 / (high - low))).round().clamp(0, 255).byte()
+        return image.movedim(self.axes, (-rank, 1 - rank)).reshape(*image.shape[:-rank], *self.shape)
+
+    def unpack(self, pixels: Tensor) -> Tensor:
+        """(..., height, width, channels) in 0 to 255, back to the space's shape and units, as floats."""
+        rank, (low, high) = len(self.space.shape), self.range
+        channels = [self.space.shape[axis] for axis in range(-rank, 0) if axis not in self.axes]
+        image = pixels.reshape(*pixels.shape[:-1], *channels).movedim((-rank, 1 - rank), self.axes)
+        return low + image.float().clamp(0, 255) * ((high - low) / 255)
+
+
+def _can_be_image(space: gym.Space) -> bool:
+    return (
+        isinstance(space, gym.spaces.Box)
+        and 2 <= len(space.shape) <= 4
+        and space.is_bounded()
+        and bool(space.low.min() < space.high.max())
+    )
+
+
+def _kind(space: gym.Space) -> str:
+    readable = gym.spaces.Box | gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary
+    if not isinstance(space, readable) or not flatdim(space):
+        return "ignore"
+    if isinstance(space, gym.spaces.Box) and _can_be_image(space):
+        key = ImageKey("", (), space)
+        if space.dtype == np.uint8 and key.range == (0, 255):
+            return "image"
+        if min(key.shape[:2]) >= SMALLEST_FLOAT_IMAGE and (space.dtype.kind == "f" or key.range == (0, 255)):
+            return "image"
+    return "vector"
+
+
+class Observations:
+    """An observation space as the networks see it. `kinds` overrides the guess per key: image, vector or ignore."""
+
+    def __init__(self, space: gym.Space, kinds: Mapping[str, str] | None = None) -> None:
+        self.space, kinds = space, kinds or {}
+        self.images: list[ImageKey] = []
+        self.vectors: list[VectorKey] = []
+        self.ignored: list[str] = []
+        leaves = nested.leaves(space, "observation")
+        check_names("observation key", kinds, leaves)
+        check_names("kind of key", kinds.values(), ("image", "vector", "ignore"))
+        for name, (path, leaf) in leaves.items():
+            kind = kinds.get(name) or _kind(leaf)
+            if kind == "ignore":
+                self.ignored.append(name)
+            elif kind == "vector":
+                self.vectors.append(VectorKey(name, path, leaf))
+            elif isinstance(leaf, gym.spaces.Box) and _can_be_image(leaf):
+                self.images.append(ImageKey(name, path, leaf))
+            else:
+                raise ValueError(f"{name!r} is {leaf}, but an image must be a bounded Box with two to four axes.")
+        self.keys: list[VectorKey | ImageKey] = [*self.vectors, *self.images]
+        if not self.keys:
+            raise ValueError(f"The observation space {space} has no Box or discrete key to learn from.")
+
+    def pack(self, observation: Any) -> Packed:
+        """Check and pack an observation of arrays or tensors, with any leading batch axes."""
+        packed = {}
+        for key in self.keys:
+            try:
+                packed[key.name] = key.pack(nested.pick(observation, key.path))
+            except ValueError as error:
+                raise ValueError(f"Observation key {key.name!r}: {error}") from None
+        return packed
+
+    def unpack(self, packed: Packed) -> Any:
+        """Tensors in the space's structure, shapes and units. An ignored key is None."""
+        values = {key.path: key.unpack(packed[key.name]) for key in self.keys}
+        return nested.build(self.space, lambda path, _: values.get(path))

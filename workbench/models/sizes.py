@@ -1,0 +1,71 @@
+"""The named model sizes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+BLOCKS = 8  # of the recurrent core
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """Everything that shapes the networks, apart from the spaces. docs/training.md describes the fields."""
+
+    deter: int
+    hidden: int
+    classes: int
+    depth: int
+    units: int
+    stoch: int = 32
+    layers: int = 3
+    bins: int = 255
+    image_net: Literal["conv", "dense"] = "conv"
+    gain: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("deter", "hidden", "classes", "depth", "units", "stoch", "layers", "bins"):
+            if not isinstance(value := getattr(self, name), int) or value < 1:
+                raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
+        if self.deter % BLOCKS:
+            raise ValueError(f"deter must be a multiple of the core's {BLOCKS} blocks, not {self.deter}.")
+        if self.bins < 3 or self.bins % 2 == 0:
+            raise ValueError(f"bins must be odd and at least 3, so that the middle bin is zero, not {self.bins}.")
+        if self.image_net not in ("conv", "dense"):
+            raise ValueError(f"image_net must be 'conv' or 'dense', not {self.image_net!r}.")
+        if self.gain is not None and not self.gain > 0:
+            raise ValueError(f"gain must be above 0, or None for the paper's reconstruction losses, not {self.gain}.")
+
+    @property
+    def features(self) -> int:
+        return self.deter + self.stoch * self.classes
+
+
+SIZES = {
+    "quick": Architecture(deter=128, hidden=64, classes=8, depth=4, units=64, stoch=16, layers=2),
+    "quick_pixels": Architecture(deter=128, hidden=128, classes=16, depth=4, units=128, stoch=32, layers=1),
+    # The paper's names.   deter, hidden, classes, depth, units
+    "1m": Architecture(512, 64, 4, 4, 64),
+    "12m": Architecture(2048, 256, 16, 16, 256),
+    "25m": Architecture(3072, 384, 24, 24, 384),
+    "50m": Architecture(4096, 512, 32, 32, 512),
+    "100m": Architecture(6144, 768, 48, 48, 768),
+    "200m": Architecture(8192, 1024, 64, 64, 1024),
+    "400m": Architecture(12288, 1536, 96, 96, 1536),
+    # RLlib's names: its widths on this architecture, so its weights do not fit.
+    "nano": Architecture(16, 16, 4, 2, 16, stoch=4, layers=1),
+    "micro": Architecture(32, 32, 8, 4, 32, stoch=8, layers=1),
+    "mini": Architecture(64, 64, 16, 8, 64, stoch=16, layers=1),
+    "XXS": Architecture(128, 128, 32, 16, 128, layers=1),
+    "XS": Architecture(256, 256, 32, 24, 256, layers=1),
+    "S": Architecture(512, 512, 32, 32, 512, layers=2),
+    "M": Architecture(1024, 640, 32, 48, 640, layers=3),
+    "L": Architecture(2048, 768, 32, 64, 768, layers=4),
+    "XL": Architecture(4096, 1024, 32, 96, 1024, layers=5),
+}
+
+
+def size_name(name: object) -> str:
+    """The key of `SIZES` that `name` spells, in any letter case."""
+    for known in SIZES:
+        if known.lower() == str(name).strip().lower():
+            return known
+    raise ValueError(f"Unknown model size {name!r}. The known sizes are {', '.join(SIZES)}.")

@@ -1,0 +1,1 @@
+"""Environment → collector → replay → learner → run folder."""

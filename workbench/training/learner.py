@@ -1,0 +1,45 @@
+"""One update: a batch in, tensors out, no I/O."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from workbench.models.agent import Agent
+from workbench.models.distributions import Sampler
+from workbench.training.losses import Losses, compute_losses
+from workbench.training.optimizer import Optimizer, norms_of
+from workbench.training.replay import Batch
+from workbench.training.settings import Settings
+
+
+class Update(NamedTuple):
+    losses: Losses
+    gradients: tuple[Tensor, ...]  # in the order of `Learner.weights`
+    norms: Tensor  # one per gradient
+
+    def metrics(self) -> dict[str, Tensor]:
+        terms = {f"loss/{name}": term.detach().mean() for name, term in self.losses.terms.items()}
+        return {"loss": self.losses.total.detach(), **terms, **self.losses.readings, "grad_norm": self.norms.norm()}
+
+
+class Learner:
+    """`propose` changes no weight and `apply` does, so that a bad update can be refused in between."""
+
+    def __init__(self, agent: Agent, settings: Settings, sampler: Sampler) -> None:
+        self.agent, self.settings, self.sampler = agent, settings, sampler
+        self.weights = {name: weight for name, weight in agent.named_parameters() if weight.requires_grad}
+        self.optimizer = Optimizer(list(self.weights.values()), settings.lr, settings.warmup)
+
+    @torch.enable_grad()
+    def propose(self, batch: Batch) -> Update:
+        losses = compute_losses(self.agent, batch, self.settings, self.sampler)
+        gradients = torch.autograd.grad(losses.total, self.optimizer.weights)
+        return Update(losses, gradients, norms_of(gradients))
+
+    @torch.no_grad()
+    def apply(self, update: Update) -> None:
+        self.optimizer.step(update.gradients, update.norms)
+        self.agent.return_range.copy_(update.losses.return_range)
+        for slow, fast in zip(self.agent.slow_critic.parameters(), self.agent.critic.parameters(), strict=True):
+            slow.lerp_(fast, self.settings.slow_rate)

@@ -1,0 +1,52 @@
+"""DreamerV3's optimiser: adaptive gradient clipping, then LaProp, with a linear warm-up."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+CLIP, SMALLEST_NORM = 0.3, 1e-3
+BETA_MEAN, BETA_SQUARE, EPSILON = 0.9, 0.999, 1e-20
+
+
+class Optimizer(nn.Module):
+    """Its state is three buffers: the step count, and two running moments over all parameters laid end to end."""
+
+    count: Tensor
+    mean: Tensor
+    square: Tensor
+
+    def __init__(self, parameters: Sequence[Tensor], lr: float, warmup: int) -> None:
+        super().__init__()
+        self.weights, self.lr, self.warmup = list(parameters), lr, warmup
+        self.sizes = [weight.numel() for weight in self.weights]
+        zeros = self.weights[0].new_zeros
+        self.register_buffer("count", zeros((), dtype=torch.int64))
+        self.register_buffer("mean", zeros(sum(self.sizes)))
+        self.register_buffer("square", zeros(sum(self.sizes)))
+        # Scratch space, kept because fresh memory of this size costs more than the arithmetic done in it.
+        self._flat, self._root = torch.empty_like(self.mean), torch.empty_like(self.mean)
+        self._views = [part.view_as(w) for part, w in zip(self._flat.split(self.sizes), self.weights, strict=True)]
+
+    @torch.no_grad()
+    def step(self, gradients: Sequence[Tensor], norms: Tensor) -> None:
+        """`norms` holds each gradient's norm, which the caller has needed already."""
+        limits = CLIP * norms_of(self.weights).clamp(min=SMALLEST_NORM)
+        for gradient, shrink, view in zip(gradients, (limits / norms).clamp(max=1), self._views, strict=True):
+            torch.mul(gradient, shrink, out=view)
+        flat, root = self._flat, self._root
+
+        rate = self.lr * (self.count / self.warmup).clamp(max=1) if self.warmup else self.lr
+        self.count += 1
+        self.square.mul_(BETA_SQUARE).addcmul_(flat, flat, value=1 - BETA_SQUARE)
+        torch.div(self.square, self._correction(BETA_SQUARE), out=root).sqrt_().add_(EPSILON)
+        self.mean.mul_(BETA_MEAN).addcdiv_(flat, root, value=1 - BETA_MEAN)
+        torch.mul(self.mean, rate / self._correction(BETA_MEAN), out=flat)
+        torch._foreach_sub_(self.weights, self._views)
+
+    def _correction(self, beta: float) -> Tensor:
+        return (1 - beta ** self.count.double()).float()
+
+
+def norms_of(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.stack(torch._foreach_norm(list(tensors)))

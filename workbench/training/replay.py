@@ -1,0 +1,126 @@
+"""Replay: one ring of steps per environment, with the latent state last computed for each step."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from workbench.models.agent import Agent
+from workbench.models.observations import Packed
+from workbench.models.rssm import State
+from workbench.training.settings import Settings
+
+GIB = 2**30
+DEFAULT_BYTES, DEFAULT_STEPS = 4 * GIB, 5_000_000  # without `replay_size`, whichever is reached first
+
+
+class Batch(NamedTuple):
+    """B sequences of T steps. A step holds the action that led to it and the reward that came with it."""
+
+    observation: Packed
+    action: Tensor
+    reward: Tensor
+    is_first: Tensor
+    is_last: Tensor
+    is_terminal: Tensor
+    start: State  # (B, ...): the state before each sequence
+
+
+Slots = tuple[Any, Any]  # an index into the arrays: (streams, positions)
+
+
+class Replay:
+    """`arrays` are (streams, capacity, ...). Step n of a stream, counted from its very first, is at n % capacity."""
+
+    def __init__(self, agent: Agent, settings: Settings, seed: int) -> None:
+        sizes = agent.rssm.sizes
+        self.keys = [key.name for key in agent.observations.keys]
+        self.classes, self.device = sizes.classes, agent.device
+        fields: dict[str, tuple[tuple[int, ...], Any]] = {
+            **{f"obs/{key.name}": (key.shape, np.uint8) for key in agent.observations.images},
+            **{f"obs/{key.name}": (key.shape, np.float32) for key in agent.observations.vectors},
+            "action": ((agent.actions.width,), np.float32),
+            "reward": ((), np.float32),
+            **dict.fromkeys(["is_first", "is_last", "is_terminal"], ((), np.bool_)),
+            "deter": ((sizes.deter,), np.float32),
+            "stoch": ((sizes.stoch,), np.int16),  # each latent's class
+        }
+        step_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in fields.values())
+        steps = settings.replay_size or min(DEFAULT_STEPS, DEFAULT_BYTES // step_bytes)
+        self.capacity, self.nbytes = steps // settings.envs, steps * step_bytes
+        if settings.replay_size and self.nbytes > (memory := psutil.virtual_memory().total):
+            raise MemoryError(
+                f"replay_size={steps:,} needs {self.nbytes / GIB:.1f} GiB and this machine has {memory / GIB:.1f} GiB. "
+                f"Lower it: {GIB // step_bytes:,} steps fit in each GiB."
+            )
+        if self.capacity <= settings.batch_length:
+            raise ValueError(
+                f"A replay of {steps:,} steps cannot hold a sequence of {settings.batch_length} for each of "
+                f"{settings.envs} environments. Raise replay_size."
+            )
+        # The system commits zeroed pages only as they are written, so memory grows with the steps collected.
+        self.arrays = {
+            name: np.zeros((settings.envs, self.capacity, *shape), dtype) for name, (shape, dtype) in fields.items()
+        }
+        self.added = np.zeros(settings.envs, np.int64)  # steps ever added, per stream
+        self.fresh = np.zeros(settings.envs, np.int64)  # the first step that no batch has held yet
+        self.random = np.random.default_rng(seed)
+
+    @property
+    def oldest(self) -> np.ndarray:
+        return np.maximum(self.added - self.capacity, 0)
+
+    def slots(self, first: np.ndarray, end: np.ndarray) -> Slots:
+        """Steps first[s] up to end[s] of every stream s, one stream after the other."""
+        steps = np.concatenate([np.arange(a, b) for a, b in zip(first, end, strict=True)])
+        return np.repeat(np.arange(len(end)), end - first), steps % self.capacity
+
+    def newest(self) -> Slots:
+        return np.arange(len(self.added)), (self.added - 1) % self.capacity
+
+    def add(self, stream: int, observation: Packed, step: Mapping[str, Any]) -> None:
+        """Copy one step in. Its latent state follows through `store_states`."""
+        if step["is_first"] and self.added[stream]:  # an episode that was cut short counts as truncated
+            self.arrays["is_last"][stream, (self.added[stream] - 1) % self.capacity] = True
+        values = {**step, **{f"obs/{name}": value.numpy() for name, value in observation.items()}}
+        for name, array in self.arrays.items():
+            array[stream, self.added[stream] % self.capacity] = values.get(name, 0)
+        self.added[stream] += 1
+
+    def store_states(self, slots: Slots, states: State) -> None:
+        self.arrays["deter"][slots] = states.deter.numpy(force=True)
+        self.arrays["stoch"][slots] = states.stoch.unflatten(-1, (-1, self.classes)).argmax(-1).numpy(force=True)
+
+    def observations(self, slots: Slots) -> Packed:
+        return {name: self._read(f"obs/{name}", slots) for name in self.keys}
+
+    def can_sample(self, length: int) -> bool:
+        return bool(self.added.max() >= length)
+
+    def sample(self, size: int, length: int) -> tuple[Batch, Slots]:
+        """Sequences not yet trained on come first, and the rest are uniform. They run across episode ends."""
+        lowest = self.oldest + (self.oldest > 0)  # a sequence needs the state of the step before it
+        counts = np.maximum(self.added - length + 1 - lowest, 0)
+        draws = self.random.integers(counts.sum(), size=size)
+        streams = np.searchsorted(counts.cumsum(), draws, side="right")
+        starts = lowest[streams] + draws - (counts.cumsum() - counts)[streams]
+        self.fresh = np.maximum(self.fresh, lowest)
+        for row in range(size):
+            stream = (self.added - self.fresh).argmax()
+            if self.added[stream] - self.fresh[stream] < length:
+                break
+            streams[row], starts[row] = stream, self.fresh[stream]
+            self.fresh[stream] += length
+
+        slots = streams[:, None], (starts[:, None] + np.arange(length)) % self.capacity
+        before = streams, (starts - 1) % self.capacity
+        stoch = torch.nn.functional.one_hot(self._read("stoch", before).long(), self.classes).flatten(-2).float()
+        steps = {name: self._read(name, slots) for name in ("action", "reward", "is_first", "is_last", "is_terminal")}
+        return Batch(self.observations(slots), **steps, start=State(self._read("deter", before), stoch)), slots
+
+    def _read(self, name: str, slots: Slots) -> Tensor:
+        return torch.from_numpy(self.arrays[name][slots]).to(self.device)

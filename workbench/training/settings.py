@@ -1,0 +1,135 @@
+"""Every setting of a run, and the presets. docs/training.md describes them."""
+
+import dataclasses
+import math
+import numbers
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from workbench.models.catalog import ARCHITECTURE_FIELDS
+from workbench.models.sizes import size_name
+from workbench.naming import check_names
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The defaults are the paper's."""
+
+    seed: int = 0
+    device: str = "auto"
+
+    # Networks. A width left at None comes from `size`.
+    size: str = "200m"
+    deter: int | None = None
+    hidden: int | None = None
+    stoch: int | None = None
+    classes: int | None = None
+    depth: int | None = None
+    units: int | None = None
+    layers: int | None = None
+    bins: int = 255
+    image_net: str = "conv"
+    gain: float | None = None
+    key_kinds: dict = field(default_factory=dict)
+
+    # Data.
+    envs: int = 1
+    prefill: int = 1024
+    train_ratio: float = 32.0
+    batch_size: int = 16
+    batch_length: int = 64
+    replay_size: int | None = None
+
+    # Losses.
+    discount: float = 1 - 1 / 333
+    return_lambda: float = 0.95
+    horizon: int = 15
+    imagine_last: int | None = None
+    entropy: float = 3e-4
+    free_nats: float = 1.0
+
+    # Optimiser.
+    lr: float = 4e-5
+    warmup: int = 1000
+    slow_rate: float = 0.02
+
+    # Records.
+    log_every: int = 10
+    save_every: float = 300.0
+
+    def __post_init__(self) -> None:
+        for setting in dataclasses.fields(self):
+            object.__setattr__(self, setting.name, _checked(setting.name, getattr(self, setting.name), setting.type))
+        object.__setattr__(self, "size", size_name(self.size))
+
+    def replace(self, changes: Mapping[str, Any]) -> "Settings":
+        check_names("setting", changes, [setting.name for setting in dataclasses.fields(self)])
+        return dataclasses.replace(self, **changes)
+
+    def model_config(self) -> dict[str, Any]:
+        """The `model_config_dict` of the catalog."""
+        given = {name: value for name in ARCHITECTURE_FIELDS if (value := getattr(self, name)) is not None}
+        return {"model_size": self.size, "key_kinds": self.key_kinds, **given}
+
+
+# What a saved run's weights, replay and random streams were built for.
+FIXED = ("seed", "size", *ARCHITECTURE_FIELDS, "key_kinds", "envs", "replay_size")
+
+# Closed ranges. Any other number must be above zero.
+_RANGES = {
+    **dict.fromkeys(["seed", "entropy", "free_nats", "lr", "warmup", "prefill"], (0, math.inf)),
+    **dict.fromkeys(["discount", "return_lambda", "slow_rate"], (0, 1)),
+    **dict.fromkeys(["batch_length", "imagine_last"], (2, math.inf)),
+}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "quick": dict(
+        size="quick",
+        gain=30.0,
+        prefill=500,
+        batch_size=16,
+        batch_length=8,
+        lr=2e-3,
+        warmup=20,
+    ),
+    "paper": {},
+    "atari100k": dict(train_ratio=256.0, replay_size=110_000),
+    "dmc_proprio": dict(size="1m", train_ratio=1024.0, envs=16),
+}
+QUICK_WITH_IMAGES = dict(size="quick_pixels", image_net="dense", gain=1000.0, prefill=1000, imagine_last=2, lr=1e-3)
+
+
+def preset_settings(preset: str, has_images: bool) -> Settings:
+    check_names("preset", [preset], PRESETS)
+    return Settings(**PRESETS[preset] | (QUICK_WITH_IMAGES if preset == "quick" and has_images else {}))
+
+
+def _checked(name: str, value: Any, annotation: Any) -> Any:
+    """`value` as the plain type that JSON can hold: 1e5 and NumPy's numbers pass for whole numbers."""
+    kind, *optional = typing.get_args(annotation) or [annotation]
+    if value is None and optional:
+        return None
+    if kind is str:
+        return str(value)
+    if kind is dict:
+        if not isinstance(value, Mapping):
+            raise TypeError(f"{name} must be a dict, not {value!r}.")
+        return dict(value)
+    return checked_number(name, value, kind, _RANGES.get(name))
+
+
+def checked_number(name: str, value: Any, kind: type, limits: tuple[float, float] | None = None) -> Any:
+    """`value` as an int or a float, which must lie within `limits` or, without any, above zero."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    if not math.isfinite(value) or (kind is int and value != kind(value)):
+        raise ValueError(f"{name} must be a {'whole' if kind is int else 'finite'} number, not {value!r}.")
+    number = kind(value)
+    if limits is None and number <= 0:
+        raise ValueError(f"{name} must be above 0, not {value!r}.")
+    if limits is not None and not limits[0] <= number <= limits[1]:
+        allowed = f"at least {limits[0]}" if limits[1] == math.inf else f"between {limits[0]} and {limits[1]}"
+        raise ValueError(f"{name} must be {allowed}, not {value!r}.")
+    return number
