@@ -9,6 +9,7 @@ import gymnasium as gym
 from workbench.envs.checks import checked_action, checked_seed
 from workbench.envs.make import make_env
 from workbench.envs.names import resolve_name
+from workbench.envs.offscreen import render_offscreen
 from workbench.envs.side_channel import SideChannel
 
 ByAgent = dict[str, Any]
@@ -91,7 +92,7 @@ class GymEnvironmentAdapter:
             self._next, unused = None, env
             try:
                 observation, info = env.reset(seed=seed)
-                self.frame = env.render() if self._render else None
+                self.frame = render_offscreen(env) if self._render else None
                 unused, self._name, self._env = self._env, name, env
             finally:
                 if unused is not self._env:

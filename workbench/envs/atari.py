@@ -125,6 +125,19 @@ class AtariWrapper(gym.wrappers.AtariPreprocessing):
                 self._read_screen()
         return self._get_obs(), {**info, **self._counters()}
 
+    def stages(self) -> dict[str, np.ndarray]:
+        """How the latest observation was made, in order. Stages that the options turn off are left out.
+
+        `screen` is the emulator's picture and `grey` its grey version. `pooled` is the maximum of that and
+        `previous`, the frame before. `observation` is resized, and scaled if asked for.
+        """
+        stages = {"screen": self.ale.getScreenRGB()}
+        if self.grayscale_obs:
+            stages["grey"] = self.obs_buffer[0].copy()
+        if self.frame_skip > 1:
+            stages |= {"previous": self.obs_buffer[1].copy(), "pooled": self._pooled_screen()}
+        return {**stages, "observation": self._get_obs()}
+
     def _play_frame(self, action: Any) -> tuple[SupportsFloat, bool, bool, dict[str, Any]]:
         if self._joystick is None:
             return self.env.step(action)[1:]

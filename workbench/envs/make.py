@@ -1,8 +1,10 @@
 """One way to make any environment."""
 
+import difflib
 import inspect
 from typing import Any
 
+import ale_py
 import gymnasium as gym
 
 from workbench.envs.atari import AtariWrapper
@@ -17,6 +19,7 @@ ATARI_DEFAULTS: dict[str, Any] = {
     "full_action_space": False,
 }
 _WRAPPER_OPTIONS = list(inspect.signature(AtariWrapper).parameters)[1:]
+_EMULATOR_OPTIONS = [*inspect.signature(ale_py.AtariEnv).parameters, "disable_env_checker"]
 _REPLACED_OPTIONS = {"frameskip": "frame_skip", "obs_type": "grayscale_obs"}
 
 
@@ -31,9 +34,8 @@ def make_env(name: str, **options: Any) -> gym.Env:
     if not is_atari(env_id):
         return _make(env_id, options)
 
-    for theirs, ours in _REPLACED_OPTIONS.items():
-        if theirs in options:
-            raise ValueError(f"make_env sets {theirs} itself, as AtariWrapper makes the frames. Use {ours} instead.")
+    _check_atari_options(options)
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # No banner on stderr, which a notebook shows in red.
     options = {**ATARI_DEFAULTS, "max_episode_steps": gym.registry[env_id].max_episode_steps, **options}
     wrapper_options = {key: options.pop(key) for key in _WRAPPER_OPTIONS if key in options}
     env = _make(env_id, {**options, "frameskip": 1, "max_episode_steps": -1})
@@ -42,6 +44,16 @@ def make_env(name: str, **options: Any) -> gym.Env:
     except Exception:
         env.close()
         raise
+
+
+def _check_atari_options(options: dict[str, Any]) -> None:
+    known = [option for option in _WRAPPER_OPTIONS + _EMULATOR_OPTIONS if option not in _REPLACED_OPTIONS]
+    for option in options:
+        if option in _REPLACED_OPTIONS:
+            raise ValueError(f"make_env sets {option} itself, for AtariWrapper. Use {_REPLACED_OPTIONS[option]}.")
+        if option not in known:
+            near = difflib.get_close_matches(option, known, 1) or known
+            raise TypeError(f"Atari games have no option {option!r}. Try {', '.join(near)}.")
 
 
 def _make(env_id: str, options: dict[str, Any]) -> gym.Env:

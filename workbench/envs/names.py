@@ -37,7 +37,8 @@ def resolve_name(name: str) -> str:
         near = near_names(name)
         hint = f" Did you mean {', '.join(near)}?" if near else ""
         raise ValueError(f"Unknown environment {name!r}.{hint} If a package provides it, import that package first.")
-    specs = [s for s in specs if s.namespace == "ALE"] or [s for s in specs if s.namespace is None] or specs
+    # `pong` means ALE/Pong, not its older alias Pong, and `cartpole` means CartPole, not the port phys2d/CartPole.
+    specs = [spec for spec in specs if spec.namespace == ("ALE" if is_atari(spec.id) else None)] or specs
     if len({(spec.namespace, spec.name) for spec in specs}) > 1:
         raise ValueError(f"{name!r} could mean {' or '.join(spec.id for spec in specs)}. Give the whole id.")
     return max(specs, key=lambda spec: spec.version or 0).id
