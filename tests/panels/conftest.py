@@ -108,6 +108,7 @@ def lab(browser, tmp_path):
     token, log = secrets.token_hex(16), tmp_path / "jupyterlab.log"
     environment = {**os.environ, **{name: str(path) for name, path in private.items()}}
     environment |= {"JUPYTER_TOKEN": token, "JUPYTER_PREFER_ENV_PATH": "0"}
+    environment.pop("PYTEST_CURRENT_TEST", None)  # With it, the kernel hides what C libraries print.
     options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
     command = [sys.executable, "-m", "jupyterlab", *options, "--LabApp.extension_manager=readonly"]
     with log.open("w") as output:

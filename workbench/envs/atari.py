@@ -6,7 +6,8 @@ from typing import Any, SupportsFloat
 import cv2
 import gymnasium as gym
 import numpy as np
-from ale_py import Action, AtariEnv
+from ale_py import Action
+from ale_py.env import AtariEnv
 
 from workbench.envs.checks import checked_action, checked_seed, whole_number
 
@@ -84,7 +85,7 @@ class AtariWrapper(gym.wrappers.AtariPreprocessing):
         self._unpaid_reward = 0.0  # Earned by firing during a reset; the next step pays it.
         self._between_lives = False
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if not self._started:
             raise gym.error.ResetNeeded("Call reset() before step().")
         action = checked_action(self.action_space, action)
@@ -111,9 +112,7 @@ class AtariWrapper(gym.wrappers.AtariPreprocessing):
             reward = float((reward > 0) - (reward < 0))
         return self._get_obs(), reward, terminated or life_lost, truncated, info
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[np.ndarray, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Start a new game, or the next life of this one. Seed only the first reset: a seed replays the same game."""
         seed = checked_seed(seed)
         same_game = self._between_lives and seed is None and not options
@@ -202,7 +201,7 @@ def _joystick(env: gym.Env) -> list[Action] | None:
 
     Sending moves straight to the emulator saves the picture that `env.step` makes of each frame, which nobody reads.
     """
-    game = env.unwrapped
+    game: Any = env.unwrapped
     only_checks = all(type(w) in (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker) for w in _wrappers(env))
     if type(game) is AtariEnv and only_checks and not game.continuous:
         return [Action.__members__[meaning] for meaning in game.get_action_meanings()]

@@ -49,7 +49,6 @@ class Panel:
 
     def __init__(self) -> None:
         self.closed = False
-        self.replaced = list(_replaced_panels)  # What the previous run of this cell made.
         self._cell = _current_cell()
         self._runners: list[Runner] = []
         self._snapshots: list[Any] = []
@@ -106,8 +105,7 @@ class Panel:
         if not self.closed:
             self.closed = True
             _open_panels.remove(self)
-            self.replaced.clear()
-            _close_widgets(self.widget)
+            close_widgets(self.widget)
 
     def _ipython_display_(self) -> None:
         if not self.closed:
@@ -185,10 +183,16 @@ def note(text: str) -> widgets.HTML:
     return widgets.HTML(f'<span class="wb-note">{html.escape(text)}</span>')
 
 
-def _close_widgets(widget: widgets.Widget) -> None:
+def replaced_panels() -> list[Panel]:
+    """The panels, now closed, that the running cell made last time."""
+    return list(_replaced_panels)
+
+
+def close_widgets(widget: widgets.Widget) -> None:
+    """Free a widget and those inside it; ipywidgets keeps every open one for ever."""
     widget.close()
     for child in getattr(widget, "children", ()):
-        _close_widgets(child)
+        close_widgets(child)
 
 
 def _current_cell() -> str | None:

@@ -12,8 +12,9 @@ import numpy as np
 
 from workbench.envs import AtariWrapper, GymEnvironmentAdapter, make_env, resolve_name
 from workbench.envs.names import current_specs, is_atari
+from workbench.envs.offscreen import render_offscreen
 from workbench.panels import pictures
-from workbench.panels.base import Panel, note, row
+from workbench.panels.base import Panel, close_widgets, note, replaced_panels, row
 
 _MOMENTS = 4  # How many observations the preview shows.
 
@@ -60,7 +61,7 @@ def name_box(panel: Panel, name: str, pick: Callable[[str], object], atari_only:
 class EnvironmentPicker(Panel):
     """Search the registered environments, and preview the spaces and a few steps of random play.
 
-    `value` is the chosen id. Setting it is like typing in the box: a bad name shows there and changes nothing.
+    `value` is the chosen id. A bad name, typed or assigned, is reported and changes nothing.
     """
 
     def __init__(self, name: str = "ALE/Pong-v5") -> None:
@@ -74,7 +75,7 @@ class EnvironmentPicker(Panel):
         self.set_children(row(self._box, hint), self._facts, self._preview)
         self._show_preview()
         # Panels further down still hold the picker that this cell made last time, so it follows this one.
-        for earlier in self.replaced:
+        for earlier in replaced_panels():
             if isinstance(earlier, EnvironmentPicker):
                 earlier._announce(self._value)
                 self.on_change(earlier._announce)
@@ -85,7 +86,9 @@ class EnvironmentPicker(Panel):
 
     @value.setter
     def value(self, name: str) -> None:
-        self._box.value = name
+        self._box.value = env_id = resolve_name(name)
+        if self._value != env_id:
+            raise RuntimeError(f"The picker could not open {env_id}. Its panel says why, unless it is closed.")
 
     def on_change(self, callback: Callable[[str], object]) -> None:
         """Call `callback(id)` whenever another environment is chosen."""
@@ -126,6 +129,8 @@ class EnvironmentPicker(Panel):
         cells = (f"<tr><th>{key}</th><td><code>{html.escape(text)}</code></td></tr>" for key, text in table.items())
         self._table, self._frames = table, frames
         self._facts.value = f"<table>{''.join(cells)}</table>"
+        for earlier in self._preview.children:
+            close_widgets(earlier)
         self._preview.children = [
             widgets.VBox([note(label), row(*(pictures.image(frame, 128) for frame in shown))])
             for label, shown in frames.items()
@@ -157,7 +162,7 @@ def _play(adapter: GymEnvironmentAdapter) -> tuple[dict[int, Any], np.ndarray | 
     if isinstance(env, AtariWrapper):
         return observations, env.ale.getScreenRGB()
     try:
-        return observations, np.asarray(env.render()) if env.render_mode == "rgb_array" else None
+        return observations, np.asarray(render_offscreen(env)) if env.render_mode == "rgb_array" else None
     except Exception:  # Drawing often needs a package or a GPU that training does not.
         return observations, None
 
