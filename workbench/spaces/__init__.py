@@ -14,7 +14,6 @@ from .dict_layout import (
     flatten_state_dict,
 )
 from .dispatch import flatdim, flatten, flatten_space, unflatten
-from .nested import FlatLeaf as FlatLeaf
 from .nested import flat_leaves
 
 __all__ = [

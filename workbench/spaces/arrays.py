@@ -22,7 +22,7 @@ def as_array(x: Any) -> Array:
         return x
     if isinstance(x, torch.Tensor) and not x.is_complex():
         return x
-    if np.ma.is_masked(x):
+    if isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
         raise ValueError("expected real numbers, got masked entries; fill them first")
     try:
         array = np.asarray(x)
@@ -44,7 +44,7 @@ def like(array: np.ndarray, original: Any) -> Array:
     if not isinstance(original, torch.Tensor):
         return array
     # torch shares only writable memory with positive strides.
-    return torch.from_numpy(np.require(array, requirements="CW")).to(original.device)
+    return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(original.device)
 
 
 @functools.cache
@@ -54,7 +54,7 @@ def torch_dtype(dtype: np.dtype) -> torch.dtype:
 
 def require(good: Any, values: np.ndarray, expected: str) -> None:
     """Raise unless `good` is true throughout, quoting the first of `values` for which it is not."""
-    if not good.all():
+    if np.count_nonzero(good) < good.size:
         index = np.argwhere(~good)[0].tolist()
         where = f" at index {index}" if values.size > 1 else ""
         raise ValueError(f"expected {expected}, got {values[tuple(index)]}{where}")
@@ -62,33 +62,44 @@ def require(good: Any, values: np.ndarray, expected: str) -> None:
 
 def cast(x: Any, dtype: np.dtype, copy: bool = False) -> Array:
     """Convert `x` to `dtype`. Floats may round to a narrower float; any other change of value is refused."""
+    if not copy and type(x) is np.ndarray and x.dtype == dtype:
+        return x
     values = as_array(x)
     if isinstance(values, np.ndarray):
         if values.dtype == dtype or np.can_cast(values.dtype, dtype):
-            return values.astype(dtype, order="C") if copy else values.astype(dtype, copy=False)
-        return _narrow(values, dtype, x)
+            return values.astype(dtype, order="C" if copy else "K", copy=copy)
+        if isinstance(x, (list, tuple)) and values.dtype == np.float64 and dtype.kind in "iu":
+            return _from_list(x, dtype)
+        return _narrow(values, dtype)
     target = torch_dtype(dtype)
     if values.dtype != target and dtype.kind != "f":
-        return like(_narrow(to_numpy(values), dtype, x), x)
+        return like(_narrow(to_numpy(values), dtype), x)
     result = values.to(target, copy=copy, memory_format=torch.contiguous_format)
     if values.dtype != target and values.itemsize >= target.itemsize and result.isinf().any():
-        _narrow(to_numpy(values), dtype, x)  # raises if the infinity is new
+        _narrow(to_numpy(values), dtype)  # raises if the infinity is new
     return result
 
 
-def _narrow(values: np.ndarray, dtype: np.dtype, original: Any) -> np.ndarray:
+def _from_list(x: Sequence[Any], dtype: np.dtype) -> np.ndarray:
+    """NumPy reads a list such as `[2**63 + 1, 1]` as floats, which rounds it. Python's own numbers are exact."""
+    values, limits = np.array(x, dtype=object), np.iinfo(dtype)
+    exact = [float(value).is_integer() and limits.min <= int(value) <= limits.max for value in values.flat]
+    require(np.reshape(exact, values.shape).astype(bool), values, f"whole numbers that {dtype} can hold")
+    return values.astype(dtype)
+
+
+def _narrow(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     with np.errstate(invalid="ignore", over="ignore"):
         result = values.astype(dtype, order="C")
     if dtype.kind == "f":
-        require(np.isinf(result) == np.isinf(values), values, f"numbers that {dtype} can hold")
+        if np.isinf(result).any():
+            require(np.isinf(result) == np.isinf(values), values, f"numbers that {dtype} can hold")
         return result
     exact = result == values
     if values.dtype.kind == "f" and dtype.itemsize == 8:
         exact &= values < np.float64(np.iinfo(dtype).max)  # that maximum rounds up, to just outside the range
-        if isinstance(original, list | tuple):  # NumPy may have rounded the list's integers on the way in
-            values = np.array(original, dtype=object)
-            exact &= result.astype(object) == values
-    require(exact, values, f"whole numbers that {dtype} can hold")
+    if not exact.all():
+        require(exact, values, f"whole numbers that {dtype} can hold")
     return result
 
 
@@ -104,6 +115,10 @@ def check_fits(values: Array, dtype: np.dtype) -> None:
 
 def dtype_of(values: Array) -> np.dtype:
     return values.dtype if isinstance(values, np.ndarray) else to_numpy(torch.empty(0, dtype=values.dtype)).dtype
+
+
+def has_items(x: Any) -> bool:
+    return isinstance(x, (tuple, list)) or getattr(x, "ndim", 0) > 0
 
 
 def batch_shape(values: Array, shape: Shape) -> Shape:

@@ -24,7 +24,10 @@ def _flatten_space(space: Box | MultiBinary) -> Box:
 @flatten.register
 def flatten_box(space: Box | MultiBinary, x: Any, copy: bool = True) -> Array:
     values = _checked(space, x, copy)
-    return values.reshape(batch_shape(values, space.shape) + (math.prod(space.shape),))
+    shape = space.shape
+    if values.shape == shape:
+        return values.ravel()
+    return values.reshape(*batch_shape(values, shape), math.prod(shape))
 
 
 @unflatten.register
@@ -41,7 +44,7 @@ def _checked(space: Any, x: Any, copy: bool) -> Array:
     values = cast(x, space.dtype, copy)
     if isinstance(space, MultiBinary):
         array = to_numpy(values)
-        if np.count_nonzero(array >> 1):
+        if np.count_nonzero(array >> 1):  # any bit but the lowest
             require((array == 0) | (array == 1), array, "0 or 1")
     return values
 

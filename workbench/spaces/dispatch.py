@@ -13,6 +13,7 @@ from .arrays import as_array, map_rows
 def _dispatcher(fallback: Callable[..., Any]) -> Any:
     """`functools.singledispatch`, which also gives way to a closer registration in Gymnasium's dispatcher."""
     ours = functools.singledispatch(fallback)
+    registry = ours.registry
     theirs = getattr(utils, fallback.__name__)
 
     def unknown(space: Any, *args: Any) -> None:
@@ -20,9 +21,11 @@ def _dispatcher(fallback: Callable[..., Any]) -> Any:
         raise NotImplementedError(f"{name} knows no space of type {kind}; add one with @{name}.register({kind})")
 
     def dispatch(kind: type) -> Callable[..., Any]:
+        if kind in registry:
+            return registry[kind]
         for base in kind.__mro__[:-1]:
-            if base in ours.registry:
-                return ours.registry[base]
+            if base in registry:
+                return registry[base]
             if base in theirs.registry:
                 return fallback
         found = ours.dispatch(kind)  # an abstract base class need not be in the MRO

@@ -1,5 +1,6 @@
 """`Dict` and `Tuple`: their leaves' vectors side by side, in the space's order."""
 
+import functools
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,11 +9,11 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, OneOf, Sequence, Space, Text, Tuple
 
-from .arrays import FLOAT32, Array, as_array, batch_shape, check_fits, dtype_of, join, shared_batch
+from .arrays import FLOAT32, Array, as_array, batch_shape, check_fits, dtype_of, has_items, join, shared_batch
 from .boxes import flatten_box
 from .dispatch import flatdim, flatten, flatten_space, unflatten
-from .one_hot import flatten_discrete, flatten_fields
-from .paths import Path, at
+from .one_hot import flatten_discrete, flatten_multi_discrete
+from .paths import Path, at, located
 
 MAX_DEPTH = 64
 ARRAY_SPACES = frozenset({Box, Discrete, MultiBinary, MultiDiscrete})
@@ -34,9 +35,13 @@ def flat_leaves(space: Space) -> list[FlatLeaf]:
     leaves, start = [], 0
     for path, leaf in walk(space):
         stop = start + at(path, flatdim, leaf)
-        leaves.append(FlatLeaf(path, ".".join(map(str, path)) if path else "value", leaf, slice(start, stop)))
+        leaves.append(FlatLeaf(path, _label(path), leaf, slice(start, stop)))
         start = stop
     return leaves
+
+
+def _label(path: Path) -> str:
+    return ".".join(repr(key) if "." in str(key) else str(key) for key in path) if path else "value"
 
 
 def children(space: Any) -> Iterable[tuple[Any, Space]]:
@@ -58,8 +63,8 @@ def is_vector(space: Any, depth: int = 0) -> bool:
         return True
     if depth >= MAX_DEPTH:
         raise ValueError(f"expected spaces nested at most {MAX_DEPTH} deep; does this one contain itself?")
-    if isinstance(space, (Dict, Tuple, OneOf)):
-        return all([is_vector(child, depth + 1) for _, child in children(space)])
+    if type(space) in (Dict, Tuple) or isinstance(space, (Dict, Tuple, OneOf)):
+        return all([is_vector(child, depth + 1) for _, child in children(space) if type(child) not in ARRAY_SPACES])
     for name in ("feature_space", "node_space", "edge_space") if isinstance(space, Sequence | Graph) else ():
         is_vector(getattr(space, name, None), depth + 1)
     try:
@@ -76,13 +81,14 @@ def flat_dtype(space: Any) -> np.dtype | None:
     if type(space) in ARRAY_SPACES:
         return space.dtype
     if flatten.dispatch(type(space)) is _flatten:
-        return promote([flat_dtype(child) for _, child in children(space)])
+        return promote(*[flat_dtype(child) for _, child in children(space)])
     return np.dtype(np.int32) if type(space) is Text else flatten_space(space).dtype
 
 
-def promote(dtypes: list[np.dtype | None]) -> np.dtype | None:
+@functools.lru_cache(maxsize=256)
+def promote(*dtypes: np.dtype | None) -> np.dtype | None:
     known = {dtype for dtype in dtypes if dtype is not None}
-    return np.result_type(*known) if len(known) > 1 else next(iter(known), None)
+    return np.result_type(*known) if known else None
 
 
 def _split(space: Any, x: Any) -> list[tuple[Any, Space, Any]]:
@@ -91,11 +97,11 @@ def _split(space: Any, x: Any) -> list[tuple[Any, Space, Any]]:
     if isinstance(spaces, dict):
         if not isinstance(x, (dict, Mapping)):
             raise ValueError(f"expected a mapping with the keys {list(spaces)}, got {reprlib.repr(x)}")
-        if spaces.keys() != set(x):
+        if spaces.keys() != x.keys():
             missing, extra = [key for key in spaces if key not in x], [key for key in x if key not in spaces]
             raise ValueError(f"expected exactly the space's keys; missing: {missing}, extra: {extra}")
         return [(key, child, x[key]) for key, child in spaces.items()]
-    if not (isinstance(x, (tuple, list)) or getattr(x, "ndim", 0)) or len(x) != len(spaces):
+    if not has_items(x) or len(x) != len(spaces):
         raise ValueError(f"expected a tuple of length {len(spaces)}, got {reprlib.repr(x)}")
     return [(key, child, x[key]) for key, child in enumerate(spaces)]
 
@@ -116,7 +122,7 @@ def _flatten_space(space: Dict | Tuple) -> Space:
         parts = _rebuild(space, (at((key,), flatten_space, child) for key, child in children(space)))
         return Dict(parts, sort_keys=False) if isinstance(space, Dict) else Tuple(parts)
     boxes = [at(path, flatten_space, leaf) for key, child in children(space) for path, leaf in walk(child, (key,))]
-    dtype = promote([flat_dtype(child) for _, child in children(space)]) or FLOAT32
+    dtype = promote(*[flat_dtype(child) for _, child in children(space)]) or FLOAT32
     low, high = join([box.low for box in boxes], dtype), join([box.high for box in boxes], dtype)
     return Box(np.asarray(low), np.asarray(high), dtype=dtype)
 
@@ -141,24 +147,20 @@ def _gather(space: Space, x: Any, path: Path, parts: dict[Path, Array], wide: li
     """
     dtypes = []
     for key, child, value in at(path, _split, space, x):
-        encode, here = flatten.dispatch(type(child)), (*path, key)
+        encode, here = flatten.dispatch(type(child)), path + (key,)
         if encode is _flatten:
             dtypes.append(_gather(child, value, here, parts, wide))
             continue
-        if encode is flatten_box:
-            part, dtype = at(here, encode, child, value, False), child.dtype
-        elif encode is flatten_discrete or encode is flatten_fields:
-            parts[here] = at(here, encode, child, value)
-            dtypes.append(child.dtype)
-            continue
-        else:
-            part = at(here, as_array, at(here, encode, child, value))
-            dtype = dtype_of(part)
-        parts[here] = part
-        dtypes.append(dtype)
-        if dtype.kind != "f" and dtype.itemsize == 8:
+        one_hot = encode is flatten_discrete or encode is flatten_multi_discrete
+        try:
+            part = encode(child, value, copy=False) if encode is flatten_box else encode(child, value)
+            parts[here] = part = part if type(part) is np.ndarray else as_array(part)
+        except (ValueError, NotImplementedError) as error:
+            raise located(here, error) from None
+        dtypes.append(dtype := dtype_of(part))
+        if not one_hot and dtype.kind != "f" and dtype.itemsize == 8:
             wide.append(here)
-    return promote(dtypes)
+    return promote(*dtypes)
 
 
 @unflatten.register

@@ -25,7 +25,7 @@ def _fields(space: Any) -> tuple[np.ndarray, np.ndarray]:
 
 @flatdim.register
 def _flatdim(space: Discrete | MultiDiscrete) -> int:
-    return int(_fields(space)[0].sum())
+    return _classes(space) if isinstance(space, Discrete) else int(space.nvec.sum(dtype=np.int64))
 
 
 @flatten_space.register
@@ -33,17 +33,33 @@ def _flatten_space(space: Discrete | MultiDiscrete) -> Box:
     return Box(0, 1, (_flatdim(space),), space.start.dtype)
 
 
+# One valid point takes a path of plain Python, since each NumPy call costs more than its work at that size.
+
+
 @flatten.register(Discrete)
 def flatten_discrete(space: Any, x: Any) -> Array:
-    if isinstance(x, int | np.integer) and 0 <= (index := int(x) - int(space.start)) < space.n:
-        flat = np.zeros(space.n, space.dtype)  # the commonest call of all, so it skips the array machinery
+    if isinstance(x, (int, np.integer)) and 0 <= (index := int(x) - int(space.start)) < (size := int(space.n)):
+        flat = np.zeros(size, space.dtype)
         flat[index] = 1
         return flat
-    return flatten_fields(space, x)
+    return _flatten_batch(space, x)
 
 
 @flatten.register(MultiDiscrete)
-def flatten_fields(space: Any, x: Any) -> Array:
+def flatten_multi_discrete(space: Any, x: Any) -> Array:
+    if type(x) is not np.ndarray or x.dtype != space.dtype or x.shape != space.shape or x.ndim != 1 or len(x) > 100:
+        return _flatten_batch(space, x)
+    sizes, offset = space.nvec.tolist(), 0
+    flat = np.zeros(sum(sizes), space.dtype)
+    for value, start, size in zip(x.tolist(), space.start.tolist(), sizes, strict=True):
+        if not 0 <= value - start < size:
+            return _flatten_batch(space, x)  # which words the error
+        flat[offset + value - start] = 1
+        offset += size
+    return flat
+
+
+def _flatten_batch(space: Any, x: Any) -> Array:
     sizes, starts = _fields(space)
     values = to_numpy(cast(x, space.dtype))
     batch = batch_shape(values, space.shape)
@@ -54,28 +70,29 @@ def flatten_fields(space: Any, x: Any) -> Array:
         field = np.argwhere(bad)[0, 1]
         first = int(starts[field])
         require(~bad.reshape(values.shape), values, f"a value from {first} to {first + sizes[field].item() - 1}")
-    ends = sizes.cumsum()
-    length = ends[-1] if len(ends) else 0
+    offsets, length = sizes.cumsum() - sizes, int(sizes.sum())
     flat = np.zeros((len(rows), length), space.dtype)
-    flat[np.arange(len(rows))[:, None], indices.astype(np.int64) + (ends - sizes)] = 1
+    flat[np.arange(len(rows))[:, None], indices.astype(np.int64) + offsets] = 1
     return like(flat.reshape(*batch, length), x)
 
 
 @unflatten.register(Discrete | MultiDiscrete)
 def _unflatten(space: Any, flat: Any, nearest: bool = False) -> Any:
     sizes, starts = _fields(space)
-    offsets, length = sizes.cumsum() - sizes, int(sizes.sum())
     scores = to_numpy(as_array(flat))
-    batch = batch_shape(scores, (length,))
-    peaks = np.maximum.reduceat(scores, offsets, axis=-1)  # (*batch, fields)
-    require(peaks > -np.inf, peaks, "a largest entry in each one-hot field")
-    if not nearest:
-        advice = "(pass nearest=True to decode soft output)"
-        require((scores == 0) | (scores == 1), scores, f"0 or 1 {advice}")
-        ones = np.add.reduceat(scores, offsets, axis=-1, dtype=np.int64)
-        require(ones == 1, ones, f"the entries of each one-hot field to add up to 1 {advice}")
-    positions = np.where(scores == peaks.repeat(sizes, axis=-1), np.arange(length), length)
-    indices = np.minimum.reduceat(positions, offsets, axis=-1) - offsets
+    batch = batch_shape(scores, (sum(sizes.tolist()),))
+    indices, offset = np.empty((*batch, len(sizes)), np.int64), 0
+    for field, size in enumerate(sizes.tolist()):
+        indices[..., field] = scores[..., offset : offset + size].argmax(-1)
+        offset += size
     values = indices.astype(space.dtype) + starts
-    require(values >= starts, indices, f"a class whose value {space.dtype} can hold")
-    return like(values.reshape(batch + space.shape), flat)[()]
+    require(values >= starts, indices, "a class whose value fits the dtype of the space")
+    point = values.reshape(batch + space.shape)[()]
+    if nearest:
+        peaks = np.maximum.reduceat(scores, sizes.cumsum() - sizes, axis=-1)
+        require(peaks > -np.inf, peaks, "a largest entry in each one-hot field")
+    else:
+        encode = flatten_discrete if isinstance(space, Discrete) else flatten_multi_discrete
+        expected = "a single 1 among zeros in each one-hot field (nearest=True decodes soft output)"
+        require(scores == encode(space, point), scores, expected)
+    return like(np.asarray(point), flat)[()]

@@ -15,8 +15,8 @@ from .paths import at
 
 def _dtype(space: OneOf, dtypes: list[np.dtype | None]) -> np.dtype:
     """Promote the options' dtypes, and widen the result if it cannot hold the last index."""
-    dtype, last = promote(dtypes) or FLOAT32, len(space.spaces) - 1
-    fits = dtype.kind == "f" and last <= 2 ** np.finfo(dtype).nmant * 2 or np.array(last).astype(dtype).item() == last
+    dtype, last = promote(*dtypes) or FLOAT32, len(space.spaces) - 1
+    fits = np.array(last).astype(dtype).item() == last and (dtype != np.float16 or last <= 2048)
     return dtype if fits else np.result_type(dtype, np.min_scalar_type(last))
 
 
@@ -60,8 +60,9 @@ def _flatten(space: OneOf, x: Any) -> Array:
         if flat.ndim != 1:
             raise ValueError("expected one value beside the index, got a batch; pass a tuple of (index, value) pairs")
         at((index,), check_fits, flat, dtype)
-        padding = flat[[0] * (length - 1 - len(flat))] if len(flat) else np.zeros(length - 1, dtype)
-        return join([np.array([index], dtype), flat, padding], dtype)
+        if not len(flat):
+            flat = np.zeros(length - 1, dtype)
+        return join([np.array([index], dtype), flat, flat[[0] * (length - 1 - len(flat))]], dtype)
 
     return map_points(encode, _points(x), length, dtype)
 

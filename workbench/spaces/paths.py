@@ -19,14 +19,17 @@ class PathError(ValueError):
         return f"{brackets(path)}: {problem}" if path else problem
 
 
+def located(path: Path, error: Exception) -> Exception:
+    """Return `error` with `path` put in front of what it says."""
+    if isinstance(error, NotImplementedError):
+        return NotImplementedError(f"{brackets(path)}: {error}")
+    inner, problem = error.args if isinstance(error, PathError) else ((), str(error))
+    return PathError(path + inner, problem).with_traceback(error.__traceback__)
+
+
 def at(path: Path, function: Callable[..., Any], *args: Any) -> Any:
-    """Call `function`, and put `path` in front of any `ValueError` that it raises."""
+    """Call `function` for the part at `path`, so that its errors name that part."""
     try:
         return function(*args)
-    except PathError as error:
-        raise PathError(path + error.args[0], error.args[1]) from error.__cause__
-    except ValueError as error:
-        raise PathError(path, str(error)) from error
-    except NotImplementedError as error:
-        error.add_note(f"inside {brackets(path)}")
-        raise
+    except (ValueError, NotImplementedError) as error:
+        raise located(path, error) from None

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import Graph, GraphInstance, Sequence, Space, Tuple
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
-from .arrays import as_array, cast, require, to_numpy
+from .arrays import as_array, cast, has_items, require, to_numpy
 from .dispatch import flatdim, flatten, flatten_space, unflatten
 from .nested import ARRAY_SPACES, is_vector, walk
 from .paths import at
@@ -48,7 +48,7 @@ def _convert(space: Sequence | Graph, x: Any, one: Callable[..., Any], stack: Ca
     if isinstance(space, Sequence):
         if space.stack:
             return stack(space.feature_space, x)[0]
-        if not (isinstance(x, tuple | list) or getattr(x, "ndim", 0)):
+        if not has_items(x):
             raise ValueError(f"expected a tuple of items, got {reprlib.repr(x)}")
         return tuple(at((index,), one, space.feature_space, item) for index, item in enumerate(x))
     if not isinstance(x, GraphInstance):
@@ -106,5 +106,5 @@ def _restack(source: Space, target: Space, items: Any, convert: Callable[[Any], 
     except (TypeError, KeyError, IndexError) as error:
         raise ValueError(f"expected a stack of items, got {reprlib.repr(items)}") from error
     converted = [at((index,), convert, item) for index, item in enumerate(separate)]
-    out = create_empty_array(target, len(converted))
+    out: Any = create_empty_array(target, len(converted))
     return (concatenate(target, converted, out) if converted else out), len(converted)
