@@ -1,0 +1,47 @@
+"""The notebook workbench for world models. The widgets are in `workbench.panels`, which alone needs Jupyter."""
+
+from workbench.envs import AtariWrapper, GymEnvironmentAdapter, make_env
+from workbench.experiment import Experiment
+from workbench.models.catalog import DreamerV3Catalog
+from workbench.spaces import (
+    CENTRAL_STATE_FEATURE_RANKS,
+    CENTRAL_STATE_KEYS,
+    POLICY_OBS_FEATURE_RANKS,
+    POLICY_OBS_KEYS,
+    DictLayout,
+    flat_leaves,
+    flat_obs_dim,
+    flat_obs_space,
+    flat_state_space,
+    flatdim,
+    flatten,
+    flatten_obs_dict,
+    flatten_space,
+    flatten_state_dict,
+    unflatten,
+)
+from workbench.training.episode import Episode
+
+__all__ = [
+    "AtariWrapper",
+    "CENTRAL_STATE_FEATURE_RANKS",
+    "CENTRAL_STATE_KEYS",
+    "DictLayout",
+    "DreamerV3Catalog",
+    "Episode",
+    "Experiment",
+    "GymEnvironmentAdapter",
+    "POLICY_OBS_FEATURE_RANKS",
+    "POLICY_OBS_KEYS",
+    "flat_leaves",
+    "flat_obs_dim",
+    "flat_obs_space",
+    "flat_state_space",
+    "flatdim",
+    "flatten",
+    "flatten_obs_dict",
+    "flatten_space",
+    "flatten_state_dict",
+    "make_env",
+    "unflatten",
+]

@@ -41,14 +41,14 @@ class Agent(nn.Module):
         """Fix the units of each observation key from a sample of steps, where the architecture has a `gain`."""
         for module in self.modules():
             if isinstance(module, Scale):
-                module.calibrate(packed[module.name].to(self.device))
+                module.calibrate(packed[module.name])
 
     @torch.no_grad()
     def act(
         self, state: State, packed: Packed, action: Tensor, is_first: Tensor, sampler: Sampler
     ) -> tuple[State, Tensor]:
         """Take in one observation, and the `action` that led to it; give the new state and the next action."""
-        tokens = self.encoder.tokens({name: value.to(self.device) for name, value in packed.items()})
+        tokens = self.encoder.tokens(packed)
         step = tokens.unsqueeze(-2), action.unsqueeze(-2), is_first.to(self.device).unsqueeze(-1)
         states, _ = self.rssm.observe(state, *step, sampler)
         state = states.at(0)

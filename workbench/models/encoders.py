@@ -66,8 +66,7 @@ class Encoder(nn.Module):
             self.width += self.images.width
 
     def forward(self, observation: Any) -> Tensor:
-        device = next(self.parameters()).device
-        return self.tokens({name: value.to(device) for name, value in self.observations.pack(observation).items()})
+        return self.tokens(self.observations.pack(observation))
 
     def tokens(self, packed: Packed) -> Tensor:
         scaled = [scale(packed[scale.name]) for scale in self.scales]

@@ -43,7 +43,7 @@ class VectorKey:
 
     def pack(self, value: Any) -> Tensor:
         flat = flatten(self.space, value)
-        return flat.float() if isinstance(flat, Tensor) else torch.from_numpy(np.array(flat, np.float32))
+        return _finite(flat.float() if isinstance(flat, Tensor) else torch.from_numpy(np.array(flat, np.float32)))
 
     def unpack(self, flat: Tensor) -> Any:
         return unflatten(self.space, flat, nearest=True)
@@ -78,9 +78,7 @@ class ImageKey:
         if image.shape[-rank:] != self.space.shape:
             raise ValueError(f"expected a shape that ends in {self.space.shape}, got {tuple(image.shape)}")
         if image.dtype != torch.uint8 or (low, high) != (0, 255):
-            if not image.isfinite().all():
-                raise ValueError("the image holds NaN or inf")
-            image = ((image.float() - low) * (255 / (high - low))).round().clamp(0, 255).byte()
+            image = ((_finite(image.float()) - low) * (255 / (high - low))).round().clamp(0, 255).byte()
         return image.movedim(self.axes, (-rank, 1 - rank)).reshape(*image.shape[:-rank], *self.shape)
 
     def unpack(self, pixels: Tensor) -> Tensor:
@@ -89,6 +87,12 @@ class ImageKey:
         channels = [self.space.shape[axis] for axis in range(-rank, 0) if axis not in self.axes]
         image = pixels.reshape(*pixels.shape[:-1], *channels).movedim((-rank, 1 - rank), self.axes)
         return low + image.float().clamp(0, 255) * ((high - low) / 255)
+
+
+def _finite(value: Tensor) -> Tensor:
+    if not value.isfinite().all():
+        raise ValueError("it holds NaN or inf")
+    return value
 
 
 def _can_be_image(space: gym.Space) -> bool:
@@ -138,12 +142,14 @@ class Observations:
         if not self.keys:
             raise ValueError(f"The observation space {space} has no Box or discrete key to learn from.")
 
-    def pack(self, observation: Any) -> Packed:
-        """Check and pack an observation of arrays or tensors, with any leading batch axes."""
+    def pack(self, observation: Any, batch: tuple[int, ...] | None = None) -> Packed:
+        """Check and pack an observation of arrays or tensors. Its leading axes must be `batch`, if that is given."""
         packed = {}
         for key in self.keys:
             try:
-                packed[key.name] = key.pack(nested.pick(observation, key.path))
+                packed[key.name] = value = key.pack(nested.pick(observation, key.path))
+                if batch is not None and (axes := tuple(value.shape[: -len(key.shape)])) != batch:
+                    raise ValueError(f"expected values of {key.space} with leading axes {batch}, got {axes}")
             except ValueError as error:
                 raise ValueError(f"Observation key {key.name!r}: {error}") from None
         return packed

@@ -40,6 +40,7 @@ class Scale(nn.Module):
                 self.deviation.copy_(variance.sqrt().where(variance > 1e-12 * (1 + mean.square()), 1))
 
     def forward(self, value: Tensor) -> Tensor:
+        value = value.to(self.mean.device)
         if self.classes:
             return value
         scaled = (value.float() - self.mean) / self.deviation

@@ -74,16 +74,10 @@ class Collector:
         self._seeded[stream] = self._running[stream] = True
 
     def _add(self, stream: int, observation: Any, reward: Any, **step: Any) -> None:
-        packed = self.agent.observations.pack(observation)
-        reward = np.asarray(reward, np.float32).item()
-        for key in self.agent.observations.keys:
-            value = packed[key.name].numpy()
-            if value.shape != key.shape:
-                raise ValueError(
-                    f"At step {self.steps}, observation key {key.name!r} has more axes than its space, {key.space}."
-                )
-            if key.kind != "image" and not np.isfinite(value).all():
-                raise FloatingPointError(f"At step {self.steps}, observation key {key.name!r} holds NaN or inf.")
-        if not np.isfinite(reward):
-            raise FloatingPointError(f"At step {self.steps}, the environment's reward is {reward}.")
-        self.replay.add(stream, packed, {"reward": reward, **step})
+        try:
+            packed = self.agent.observations.pack(observation, batch=())
+            if np.size(reward) != 1 or not np.isfinite(number := np.asarray(reward, np.float32).item()):
+                raise ValueError(f"The reward is {reward}, not a finite number")
+        except ValueError as error:
+            raise ValueError(f"At step {self.steps}, the environment gave a bad value. {error}") from None
+        self.replay.add(stream, packed, {"reward": number, **step})

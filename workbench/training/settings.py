@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from workbench.models.catalog import ARCHITECTURE_FIELDS
-from workbench.models.sizes import size_name
+from workbench.models.sizes import SIZES, size_name
 from workbench.naming import check_names
 
 
@@ -67,6 +67,11 @@ class Settings:
     def replace(self, changes: Mapping[str, Any]) -> "Settings":
         check_names("setting", changes, [setting.name for setting in dataclasses.fields(self)])
         return dataclasses.replace(self, **changes)
+
+    def with_widths(self) -> "Settings":
+        """With every width spelt out, as a run records them."""
+        unset = [name for name in ARCHITECTURE_FIELDS if getattr(self, name) is None]
+        return self.replace({name: getattr(SIZES[self.size], name) for name in unset})
 
     def model_config(self) -> dict[str, Any]:
         """The `model_config_dict` of the catalog."""

@@ -1,5 +1,6 @@
 """Everything that changes as a run goes on, and the rule for what happens next: collect, or update."""
 
+import itertools
 import math
 import time
 from typing import Any
@@ -56,6 +57,12 @@ class Trainer:
     def _ready(self) -> bool:
         filled = self.replay.added.sum() >= self.settings.prefill
         return bool(filled) and self.replay.can_sample(self.settings.batch_length)
+
+    def status(self) -> str:
+        """The totals, and the mean score of the last few games."""
+        games = (row["score"] for row in reversed(self.rows) if "score" in row)
+        scores = list(itertools.islice(games, 5))
+        return f"{self.steps:,} steps, {self.updates:,} updates" + (f", score {np.mean(scores):.1f}" if scores else "")
 
     def advance(self) -> None:
         """One update if one is due, else one step of each environment."""

@@ -1,0 +1,62 @@
+"""An episode as plain arrays."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Episode:
+    """n + 1 observations, and the n actions and rewards between them. Time is the first axis of every array.
+
+    Nested observations and actions are dicts or tuples of such arrays. A list with one value per step is stacked.
+    """
+
+    observations: Any
+    actions: Any
+    rewards: np.ndarray
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rewards", np.asarray(self.rewards, np.float64))
+        if self.rewards.ndim != 1:
+            raise ValueError(f"rewards must hold one number per step, but its shape is {self.rewards.shape}.")
+        for name, expected in ("observations", len(self) + 1), ("actions", len(self)):
+            object.__setattr__(self, name, time_first(getattr(self, name)))
+            if wrong := set(lengths(getattr(self, name))) - {expected}:
+                raise ValueError(
+                    f"An episode with {len(self)} rewards needs {expected} {name}, not {min(wrong)}. "
+                    "It holds n + 1 observations, n actions and n rewards, time first."
+                )
+
+    def __len__(self) -> int:
+        return len(self.rewards)
+
+    def __repr__(self) -> str:
+        return f"<Episode of {len(self)} steps, return {self.rewards.sum():g}>"
+
+
+def time_first(values: Any) -> Any:
+    """A nest of arrays, from a list of steps or from a nest of sequences."""
+    if isinstance(values, list) and values and isinstance(values[0], Mapping):
+        values = {key: [step[key] for step in values] for key in values[0]}
+    elif isinstance(values, list) and values and isinstance(values[0], tuple):
+        values = tuple(map(list, zip(*values, strict=True)))
+    if isinstance(values, Mapping):
+        return {key: time_first(value) for key, value in values.items()}
+    if isinstance(values, tuple):
+        return tuple(map(time_first, values))
+    try:
+        return np.asarray(values)
+    except ValueError:  # values of uneven shape, such as a Sequence space gives
+        return np.fromiter(values, object)
+
+
+def lengths(nest: Any) -> Iterator[int]:
+    """The length of each array in a nest."""
+    if isinstance(nest, dict | tuple):
+        for child in nest.values() if isinstance(nest, dict) else nest:
+            yield from lengths(child)
+    else:
+        yield len(nest) if nest.ndim else 0

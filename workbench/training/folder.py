@@ -1,0 +1,93 @@
+"""A run's files. `run.json` lists the current ones, and replacing it is what commits a save (docs/runs.md)."""
+
+import contextlib
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+FORMAT = 1
+INDEX, LOCK = "run.json", "run.lock"
+_DATA_FILE = re.compile(r"(state|metrics|frames)(-\d+)+\.(safetensors|json)")
+
+
+class RunFolder:
+    """`index` is the content of run.json as this object last read or wrote it; empty if there was none."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().resolve()
+        self._lock = filelock.FileLock(self.path / LOCK, blocking=False)
+        self.index = self._read_index()
+
+    def has_moved_on(self) -> bool:
+        return self._read_index() != self.index
+
+    def check_usable(self) -> None:
+        """Refuse a path that holds anything but a run, or what a first save left when it was cut short."""
+        if self.index or not self.path.exists():
+            return
+        names = [path.name for path in self.path.iterdir()]
+        ours = LOCK in names and all(name in (LOCK, f"{INDEX}.new") or "-000001" in name for name in names)
+        if not ours and any(not name.startswith(".") and name != LOCK for name in names):
+            raise FileExistsError(f"{self.path} holds files but no {INDEX}. Choose a new or empty folder.")
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Be the only writer, and one that has seen the latest save."""
+        self.check_usable()
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise RuntimeError(f"Another experiment is writing to {self.path}. Stop it first.") from None
+        try:
+            if self.has_moved_on():
+                raise RuntimeError(
+                    f"{self.path} has changed since this experiment read it. Load it again to go on from there, "
+                    "or keep this one with save(folder=...)."
+                )
+            yield
+        finally:
+            self._lock.release()
+
+    def read(self, name: str) -> bytes:
+        path = self.path / Path(name).name
+        data = path.read_bytes()
+        if zlib.crc32(data) != self.index["files"][name]:
+            raise ValueError(f"{path} is damaged: it fails its checksum. Restore it from a copy.")
+        return data
+
+    def write(self, name: str, data: bytes) -> dict[str, int]:
+        """Write a file to the disk, and give its entry for the index's `files`."""
+        with open(self.path / name, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        return {name: zlib.crc32(data)}
+
+    def commit(self, index: dict[str, Any]) -> None:
+        text = json.dumps({"format": FORMAT, **index}, indent=1)
+        self.write(f"{INDEX}.new", text.encode())
+        os.replace(self.path / f"{INDEX}.new", self.path / INDEX)
+        self.index = json.loads(text)
+        for path in self.path.iterdir():
+            if _DATA_FILE.fullmatch(path.name) and path.name not in self.index["files"]:
+                path.unlink()
+
+    def _read_index(self) -> dict[str, Any]:
+        path = self.path / INDEX
+        try:
+            index = json.loads(path.read_bytes())
+            newer = index["format"] > FORMAT
+        except FileNotFoundError:
+            return {}
+        except (ValueError, LookupError, TypeError) as error:
+            raise ValueError(f"{path} is damaged, or is not a run's index: {error!r}") from None
+        if newer:
+            raise ValueError(f"{path} has format {index['format']}; this version reads up to {FORMAT}. Upgrade it.")
+        return index

@@ -1,0 +1,84 @@
+"""The loop behind `Experiment.train`: a budget, a progress bar, and a clean end on Ctrl-C."""
+
+import contextlib
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from tqdm import tqdm
+
+from workbench.training.settings import checked_number
+from workbench.training.trainer import Trainer
+
+
+class Budget:
+    """How much more to train, counted from now. The first limit to be reached ends it."""
+
+    def __init__(self, trainer: Trainer, **limits: float | None) -> None:
+        self.trainer = trainer
+        self.limits = {
+            name: checked_number(name, limit, float if name == "seconds" else int, (0, math.inf))
+            for name, limit in limits.items()
+            if limit is not None
+        }
+        if not self.limits:
+            raise ValueError("Say how much to train: train(seconds=60), train(steps=10_000) or train(updates=500).")
+        self._start = self._totals()
+
+    def share(self) -> float:
+        """The part of the budget that is spent, from 0 to 1."""
+        now = self._totals()
+        shares = {name: (now[name] - self._start[name]) / limit if limit else 1 for name, limit in self.limits.items()}
+        if shares.get("steps", 0) >= 1 and self.limits["steps"] and self.trainer.update_due:
+            shares["steps"] = 0.999  # the last step's updates belong to it
+        return min(1, max(shares.values()))
+
+    def _totals(self) -> dict[str, float]:
+        return {"seconds": time.monotonic(), "steps": self.trainer.steps, "updates": self.trainer.updates}
+
+
+def turns(budget: Budget, stopping: threading.Event, progress: bool) -> Iterator[None]:
+    """Yield for as long as training should go on."""
+    trainer = budget.trainer
+    style = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+    with tqdm(total=1, desc=f"Training on {trainer.agent.device}", bar_format=style, disable=not progress) as bar:
+        shown = 0.0
+        while True:
+            share = budget.share()
+            done = share >= 1 or stopping.is_set()
+            if progress and (done or time.monotonic() - shown > 0.5):
+                shown, bar.n = time.monotonic(), share
+                bar.set_postfix_str(trainer.status())
+            if done:
+                return
+            yield
+
+
+@contextlib.contextmanager
+def deferred_interrupt(stopping: threading.Event) -> Iterator[None]:
+    """Make Ctrl-C set `stopping`, and raise it only after the block, so that no update is left half applied.
+
+    A second Ctrl-C raises at once, for an environment that hangs.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    interrupted = False
+
+    def handler(*_: Any) -> None:
+        nonlocal interrupted
+        if interrupted:
+            raise KeyboardInterrupt
+        interrupted = True
+        stopping.set()
+
+    previous = signal.signal(signal.SIGINT, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    if interrupted:
+        raise KeyboardInterrupt("Training stopped cleanly. Call train() again to go on.")
