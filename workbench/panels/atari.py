@@ -24,12 +24,12 @@ _HELP = {
     "noop_max": "A game starts with up to this many idle frames",
     "frame_skip": "Frames played for each action",
     "screen_size": "The side of the observation, in pixels",
-    "max_episode_steps": "Cut a game off after this many steps; 0 for no limit",
     "grayscale_obs": "One grey channel instead of RGB",
     "scale_obs": "Floats from 0 to 1 instead of bytes",
     "clip_reward": "The agent gets only the sign of each reward",
     "terminal_on_life_loss": "Each life is an episode of its own",
     "fire_on_reset": "Press FIRE at the start of each episode",
+    "max_episode_steps": "Cut a game off after this many steps; 0 for no limit",
 }
 _STAGES = {
     "screen": "Raw screen",
@@ -51,7 +51,7 @@ class AtariExplorer(Panel):
         super().__init__()
         self._lock = threading.RLock()  # The controls and the player's thread take turns at the game.
         self._code, self._rewards = widgets.HTML(), widgets.HTML()
-        self._tiles = {stage: _tile(label) for stage, label in _STAGES.items()}
+        self._tiles = {stage: _tile(stage) for stage in _STAGES}
         self._runner = Runner(self, self._play, start="Play", stop="Pause")
         step, restart = widgets.Button(description="Step", icon="step-forward"), widgets.Button(description="Restart")
         step.on_click(self.guarded(lambda _: self._step()))
@@ -61,9 +61,9 @@ class AtariExplorer(Panel):
             control.observe(self.guarded(lambda _: self._load()), "value")
         self.set_children(
             row(name_box(self, name, self._load, atari_only=True), self._runner.widget, step, restart),
-            row(widgets.VBox(controls[:4]), widgets.VBox(controls[4:7]), widgets.VBox(controls[7:])),
+            row(*map(widgets.VBox, (controls[:3], controls[3:6], controls[6:]))),
             self._code,
-            row(*self._tiles.values()),
+            widgets.HBox(list(self._tiles.values())),
             self._rewards,
         )
         self._begin()
@@ -156,7 +156,8 @@ class AtariExplorer(Panel):
             if stage in stages:
                 frame, (_, picture, caption) = stages[stage], tile.children
                 picture.value = pictures.to_png(frame)
-                caption.value = f'<span class="wb-note">{"×".join(map(str, frame.shape))} {frame.dtype}</span>'
+                values = f", {frame.min():.3g} to {frame.max():.3g}" if stage == "observation" else ""
+                caption.value = f'<span class="wb-note">{"×".join(map(str, frame.shape))} {frame.dtype}{values}</span>'
         rows = "".join(
             f"<tr><th>{label}</th><td>{'</td><td>'.join(cells)}</td></tr>" for label, *cells in self._table()
         )
@@ -167,12 +168,20 @@ class AtariExplorer(Panel):
 def _control(option: str) -> widgets.Widget:
     common = {"description": option, "tooltip": _HELP[option]}
     if isinstance(_DEFAULTS[option], bool):
-        return widgets.Checkbox(_DEFAULTS[option], indent=False, layout={"width": "180px"}, **common)
-    number = {"style": {"description_width": "130px"}, "continuous_update": False, **common}
+        return widgets.Checkbox(_DEFAULTS[option], indent=False, layout={"width": "auto"}, **common)
+    label_width = "80px" if option in _SLIDERS else "initial"
+    number = {"style": {"description_width": label_width}, "continuous_update": False, **common}
     if option in _SLIDERS:
-        return widgets.IntSlider(_DEFAULTS[option], *_SLIDERS[option], layout={"width": "380px"}, **number)
-    return widgets.BoundedIntText(0, min=0, max=10**6, layout={"width": "230px"}, **number)
+        return widgets.IntSlider(_DEFAULTS[option], *_SLIDERS[option], layout={"width": "330px"}, **number)
+    return widgets.BoundedIntText(0, min=0, max=10**6, layout={"width": "210px"}, **number)
 
 
-def _tile(label: str) -> widgets.VBox:
-    return widgets.VBox([widgets.HTML(label), pictures.image(height=210), note("")])
+def _tile(stage: str) -> widgets.VBox:
+    """A label, a picture and a caption. Tiles shrink rather than wrap, to stay side by side."""
+    picture = pictures.image()
+    picture.layout = {"width": "100%", "margin": "0"}
+    if stage != "observation":
+        picture.remove_class("wb-pixels")  # Shrinking with sharp pixels would drop thin sprites.
+    width = 210 if stage == "observation" else 160
+    layout = {"flex": f"0 1 {width}px", "margin": "0 8px 0 0", "overflow": "hidden"}
+    return widgets.VBox([widgets.HTML(_STAGES[stage]), picture, note("")], layout=layout)
