@@ -133,7 +133,7 @@ def test_closing_closes_everything_once(adapter, made):
             use()
 
 
-@pytest.mark.parametrize("name", ["cartpole", "acrobot", "frozenlake", "taxi", "blackjack", "pong"])
+@pytest.mark.parametrize("name", ["cartpole", "acrobot", "frozenlake", "taxi", "Blackjack-v1", "pong"])
 def test_rendering_needs_no_display_and_survives_a_swap(name, monkeypatch):
     for variable in ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"):
         monkeypatch.delenv(variable, raising=False)
