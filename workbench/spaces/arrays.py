@@ -108,7 +108,7 @@ def check_fits(values: Array, dtype: np.dtype) -> None:
     if dtype.kind != "f" or values.itemsize < 8 or dtype_of(values).kind == "f":
         return
     array = to_numpy(values)
-    if np.abs(array, dtype=np.float64).max(initial=0) >= 2**53:
+    if array.max(initial=0) > 2**53 or array.min(initial=0) < -(2**53):
         exact = array.astype(dtype).astype(object) == array.astype(object)
         require(exact, array, f"integers that the flat dtype, {dtype}, holds exactly (flatten this part alone)")
 

@@ -50,7 +50,8 @@ class DictLayout:
         for key, value in self._select(values).items():
             if isinstance(value, Mapping | Space) or (isinstance(value, int | np.integer) and self.ranks[key]):
                 raise TypeError(_needs_flatten(key, value))
-            arrays[key] = at((key,), cast, value, FLOAT32)
+            array = at((key,), as_array, value)
+            arrays[key] = array if array.itemsize <= 4 else at((key,), cast, array, FLOAT32)  # it might overflow
         batch, features = self._shapes(arrays)
         return join([array.reshape(*batch, math.prod(features[key])) for key, array in arrays.items()], FLOAT32)
 

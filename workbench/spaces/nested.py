@@ -48,9 +48,14 @@ def children(space: Any) -> Iterable[tuple[Any, Space]]:
     return space.spaces.items() if isinstance(space.spaces, dict) else enumerate(space.spaces)
 
 
+def is_container(space: Space) -> bool:
+    """Whether `space` is a `Dict` or a `Tuple`. A subclass with a flatten of its own counts as a leaf."""
+    return flatten.dispatch(type(space)) is _flatten
+
+
 def walk(space: Space, path: Path = ()) -> Iterator[tuple[Path, Space]]:
-    """Yield each leaf with its path. A container with a flatten of its own counts as a leaf."""
-    if flatten.dispatch(type(space)) is _flatten:
+    """Yield each leaf with its path."""
+    if is_container(space):
         for key, child in children(space):
             yield from walk(child, (*path, key))
     else:
@@ -80,7 +85,7 @@ def flat_dtype(space: Any) -> np.dtype | None:
     """
     if type(space) in ARRAY_SPACES:
         return space.dtype
-    if flatten.dispatch(type(space)) is _flatten:
+    if is_container(space):
         return promote(*[flat_dtype(child) for _, child in children(space)])
     return np.dtype(np.int32) if type(space) is Text else flatten_space(space).dtype
 

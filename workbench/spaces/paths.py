@@ -11,20 +11,14 @@ def brackets(path: Path) -> str:
     return "".join(f"[{key!r}]" for key in path)
 
 
-class PathError(ValueError):
-    """A problem with one part of a nested value or space. Its arguments are the path and the problem."""
-
-    def __str__(self) -> str:
-        path, problem = self.args
-        return f"{brackets(path)}: {problem}" if path else problem
-
-
 def located(path: Path, error: Exception) -> Exception:
-    """Return `error` with `path` put in front of what it says."""
-    if isinstance(error, NotImplementedError):
-        return NotImplementedError(f"{brackets(path)}: {error}")
-    inner, problem = error.args if isinstance(error, PathError) else ((), str(error))
-    return PathError(path + inner, problem).with_traceback(error.__traceback__)
+    """Return an error like `error` that starts with `path`, followed by the path that it already names."""
+    inner, problem = getattr(error, "path_and_problem", ((), str(error)))
+    path += inner
+    kind = NotImplementedError if isinstance(error, NotImplementedError) else ValueError
+    result: Any = kind(f"{brackets(path)}: {problem}" if path else problem)
+    result.path_and_problem = path, problem
+    return result.with_traceback(error.__traceback__)
 
 
 def at(path: Path, function: Callable[..., Any], *args: Any) -> Any:
