@@ -240,13 +240,13 @@ class Experiment:
     def evaluate(self, episodes: int = 10, seed: int = 0, *, max_steps: int = 27_000) -> np.ndarray:
         """The unclipped return of each of `episodes` whole games, each cut off after `max_steps`."""
         counts = _whole("episodes", episodes, 1), _whole("seed", seed, 0), _whole("max_steps", max_steps, 1)
-        with self._make_env() as env:
+        with contextlib.closing(self._make_env()) as env:
             return looking.evaluate(self.agent, env, *counts)
 
     def record(self, steps: int = 200, seed: int = 0, policy: str = "agent") -> Episode:
         """One episode, up to `steps` long, played by the "agent" or at "random"."""
         check_names("policy", [policy], ("agent", "random"))
-        with self._make_env() as env:
+        with contextlib.closing(self._make_env()) as env:
             player = self.agent if policy == "agent" else None
             return looking.record(player, env, _whole("steps", steps, 1), _whole("seed", seed, 0))
 

@@ -69,7 +69,7 @@ class Encoder(nn.Module):
         return self.tokens(self.observations.pack(observation))
 
     def tokens(self, packed: Packed) -> Tensor:
-        scaled = [scale(packed[scale.name]) for scale in self.scales]
+        scaled = [scale(packed[key.name]) for key, scale in zip(self.observations.keys, self.scales, strict=True)]
         count = len(self.observations.vectors)
         vectors, images, parts = scaled[:count], scaled[count:], []
         if vectors:

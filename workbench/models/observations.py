@@ -46,7 +46,8 @@ class VectorKey:
         return _finite(flat.float() if isinstance(flat, Tensor) else torch.from_numpy(np.array(flat, np.float32)))
 
     def unpack(self, flat: Tensor) -> Any:
-        return unflatten(self.space, flat, nearest=True)
+        # Real environments overstep their float bounds, which `nearest` would clip to.
+        return unflatten(self.space, flat, nearest=np.dtype(self.space.dtype).kind != "f")
 
 
 @dataclass(frozen=True)

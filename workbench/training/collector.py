@@ -80,4 +80,4 @@ class Collector:
                 raise ValueError(f"The reward is {reward}, not a finite number")
         except ValueError as error:
             raise ValueError(f"At step {self.steps}, the environment gave a bad value. {error}") from None
-        self.replay.add(stream, packed, {"reward": number, **step})
+        self.replay.add(stream, {name: value.numpy() for name, value in packed.items()}, {"reward": number, **step})

@@ -82,11 +82,11 @@ class Replay:
     def newest(self) -> Slots:
         return np.arange(len(self.added)), (self.added - 1) % self.capacity
 
-    def add(self, stream: int, observation: Packed, step: Mapping[str, Any]) -> None:
+    def add(self, stream: int, observation: Mapping[str, Any], step: Mapping[str, Any]) -> None:
         """Copy one step in. Its latent state follows through `store_states`."""
         if step["is_first"] and self.added[stream]:  # an episode that was cut short counts as truncated
             self.arrays["is_last"][stream, (self.added[stream] - 1) % self.capacity] = True
-        values = {**step, **{f"obs/{name}": value.numpy() for name, value in observation.items()}}
+        values = {**step, **{f"obs/{name}": value for name, value in observation.items()}}
         for name, array in self.arrays.items():
             array[stream, self.added[stream] % self.capacity] = values.get(name, 0)
         self.added[stream] += 1

@@ -65,7 +65,7 @@ class Settings:
         object.__setattr__(self, "size", size_name(self.size))
 
     def replace(self, changes: Mapping[str, Any]) -> "Settings":
-        check_names("setting", changes, [setting.name for setting in dataclasses.fields(self)])
+        check_names("setting", changes, [setting.name for setting in dataclasses.fields(self)], _OTHER_WORDS)
         return dataclasses.replace(self, **changes)
 
     def with_widths(self) -> "Settings":
@@ -81,6 +81,9 @@ class Settings:
 
 # What a saved run's weights, replay and random streams were built for.
 FIXED = ("seed", "size", *ARCHITECTURE_FIELDS, "key_kinds", "envs", "replay_size")
+
+# What other libraries call them, for the message that refuses such a name.
+_OTHER_WORDS = {"learning_rate": "lr", "gamma": "discount", "num_envs": "envs", "buffer_size": "replay_size"}
 
 # Closed ranges. Any other number must be above zero.
 _RANGES = {
@@ -108,7 +111,7 @@ QUICK_WITH_IMAGES = dict(size="quick_pixels", image_net="dense", gain=1000.0, pr
 
 def preset_settings(preset: str, has_images: bool) -> Settings:
     check_names("preset", [preset], PRESETS)
-    return Settings(**PRESETS[preset] | (QUICK_WITH_IMAGES if preset == "quick" and has_images else {}))
+    return Settings(**PRESETS[preset]).replace(QUICK_WITH_IMAGES if preset == "quick" and has_images else {})
 
 
 def _checked(name: str, value: Any, annotation: Any) -> Any:
@@ -129,7 +132,7 @@ def checked_number(name: str, value: Any, kind: type, limits: tuple[float, float
     """`value` as an int or a float, which must lie within `limits` or, without any, above zero."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {value!r}.")
-    if not math.isfinite(value) or (kind is int and value != kind(value)):
+    if not math.isfinite(value) or (kind is int and value % 1 != 0):
         raise ValueError(f"{name} must be a {'whole' if kind is int else 'finite'} number, not {value!r}.")
     number = kind(value)
     if limits is None and number <= 0:

@@ -1,0 +1,55 @@
+"""The main path, as a user takes it."""
+
+import io
+import re
+
+import numpy as np
+from PIL import Image
+from playwright.sync_api import expect
+
+PICKER, TRAINING, VIEWER, SUMMARY = range(4)
+
+
+def pixels(locator):
+    return np.asarray(Image.open(io.BytesIO(locator.screenshot())).convert("RGB"), float)
+
+
+def train_until(cell, updates):
+    cell.get_by_role("button", name="Start training").click()
+    expect(cell.locator(".wb-status")).to_contain_text(re.compile(rf"Training on .* {updates} updates"))
+    cell.get_by_role("button", name="Stop").click()
+    expect(cell.get_by_role("button", name="Start training")).to_be_visible()
+    return cell.locator(".wb-status").inner_text()
+
+
+def test_pick_train_stop_and_scrub(lab):
+    page = lab.open("01_start.ipynb")
+    lab.run_all()
+    training, viewer = lab.cell(TRAINING), lab.cell(VIEWER)
+
+    lab.pick("breakout")
+    expect(training).to_contain_text("Experiment on ALE/Breakout-v5")
+    real, reconstructed = (training.locator(".wb-frames img").nth(index) for index in range(2))
+    error_before = np.abs(pixels(real) - pixels(reconstructed)).mean()
+    stopped = train_until(training, r"[1-9][\d,]+")
+    assert stopped.startswith("Stopped at")
+    assert np.abs(pixels(real) - pixels(reconstructed)).mean() < error_before / 5
+    assert training.locator(".wb-line").count() == 4
+
+    expect(viewer).to_contain_text("the relative error is")
+    frame = viewer.locator(".wb-frames img").first
+    before = frame.get_attribute("src")
+    viewer.get_by_role("slider").press("ArrowRight")
+    expect(frame).not_to_have_attribute("src", before)
+
+    lab.run_cell(TRAINING)  # keeps the model
+    expect(training.locator(".wb-status")).to_have_text(stopped)
+
+    lab.pick("cartpole")
+    expect(viewer).to_contain_text("observation[3]")
+    expect(viewer).to_contain_text("untrained")
+    train_until(training, r"[1-9][\d,]*")
+    expect(viewer).to_contain_text("the relative error is")
+    lab.run_cell(SUMMARY)
+    expect(lab.cell(SUMMARY)).to_contain_text("Experiment on CartPole-v1")
+    assert page.locator(".wb-error").count() == 0
