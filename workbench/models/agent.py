@@ -43,7 +43,7 @@ class Agent(nn.Module):
             if isinstance(module, Scale):
                 module.calibrate(packed[module.name])
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def act(
         self, state: State, packed: Packed, action: Tensor, is_first: Tensor, sampler: Sampler
     ) -> tuple[State, Tensor]:
@@ -60,11 +60,14 @@ class Agent(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Roll the prior out under `actions`, or the actor's own.
 
-        Gives features (..., steps + 1, width), `state` first, and the actions taken from them, (..., steps, width).
+        Gives features (steps + 1, ..., width), `state` first, and the actions taken from them, (steps, ..., width).
         """
-        features, taken = [state.features], []
-        for step in range(steps):
-            taken.append(self.actor(features[-1]).sample(sampler) if actions is None else actions[..., step, :])
-            state = self.rssm.imagine(state, taken[-1], sampler)
-            features.append(state.features)
-        return torch.stack(features, -2), torch.stack(taken, -2)
+        first, width = state.features, state.deter.shape[-1]
+        features, taken = first.new_empty(steps + 1, *first.shape), []
+        features[0], state = first, State(state.deter.contiguous(), state.stoch.contiguous())
+        with torch.inference_mode():
+            for step in range(steps):
+                taken.append(self.actor(features[step]).sample(sampler) if actions is None else actions[step])
+                state = self.rssm.imagine(state, taken[-1], sampler)
+                features[step + 1, ..., :width], features[step + 1, ..., width:] = state
+        return features, torch.stack(taken)

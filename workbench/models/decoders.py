@@ -3,9 +3,11 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from workbench.models.encoders import DEPTH_MULTIPLES, SHRINK, canvas
+from workbench.models import kernels
+from workbench.models.encoders import DEPTH_MULTIPLES, SHRINK, canvas, rows_per_piece
 from workbench.models.layers import BlockLinear, DoubleConv, Layer, Linear, NormAct, mlp
 from workbench.models.observations import ImageKey, Observations, Packed, VectorKey
 from workbench.models.scaling import Scale
@@ -46,12 +48,14 @@ class ConvDecoder(nn.Module):
 
     def forward(self, features: Tensor) -> list[Tensor]:
         deter, stoch = features.reshape(-1, features.shape[-1]).split(self.split, -1)
-        blocks = self.from_deter(deter).unflatten(-1, (BLOCKS, *self.grid[:2], -1))
+        blocks = self.from_deter(deter).unflatten(-1, (*self.grid[:2], -1))
         grid = blocks.movedim(1, 3).flatten(3) + self.from_stoch(stoch).unflatten(-1, self.grid)
-        images = self.out(self.stages(self.norm(grid))).split([shape[-1] for shape in self.shapes], -1)
+        images = self.out(self.stages(self.norm(grid)))
+        if images.shape[1:] == self.shapes[0]:
+            return [images.view(*features.shape[:-1], *self.shapes[0])]
         return [
             image[:, : shape[0], : shape[1]].reshape(*features.shape[:-1], *shape)
-            for image, shape in zip(images, self.shapes, strict=True)
+            for image, shape in zip(images.split([shape[-1] for shape in self.shapes], -1), self.shapes, strict=True)
         ]
 
 
@@ -75,6 +79,7 @@ class Decoder(nn.Module):
     def __init__(self, observations: Observations, sizes: Architecture) -> None:
         super().__init__()
         self.observations, self.features = observations, sizes.features
+        self.rows = rows_per_piece(observations, sizes)
         self.scales = nn.ModuleList(Scale(key, sizes.gain) for key in observations.keys)
         images = ConvDecoder if sizes.image_net == "conv" else DenseDecoder
         self.vectors = VectorDecoder(observations.vectors, sizes) if observations.vectors else None
@@ -85,7 +90,14 @@ class Decoder(nn.Module):
 
     def losses(self, features: Tensor, packed: Packed) -> dict[str, Tensor]:
         """One loss per key and step."""
-        return {scale.name: scale.loss(out, packed[scale.name]) for scale, out in self._outputs(features)}
+        names = [key.name for key in self.observations.keys]
+        inputs = [features, *(packed[name] for name in names)]
+        losses = kernels.in_pieces(self._losses, inputs, features.shape[:-1], self.rows)
+        return dict(zip(names, losses.unbind(-1), strict=True))
+
+    def _losses(self, features: Tensor, *values: Tensor) -> Tensor:
+        pairs = zip(self._outputs(features), values, strict=True)
+        return torch.stack([scale.loss(output.float(), value) for (scale, output), value in pairs], -1)
 
     def _outputs(self, features: Tensor) -> list[tuple[Any, Tensor]]:
         if features.shape[-1] != self.features:

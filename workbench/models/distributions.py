@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from workbench.models import kernels
+
 UNIMIX = 0.01
 
 
@@ -22,9 +24,10 @@ class Sampler:
 
     def categorical(self, probs: Tensor) -> Tensor:
         """One-hot samples over the last axis, by inverting the cumulative distribution."""
-        point = torch.rand((*probs.shape[:-1], 1), generator=self.generator, device=probs.device)
-        index = torch.searchsorted(probs.detach().cumsum(-1), point, right=True).clamp_(max=probs.shape[-1] - 1)
-        return torch.zeros_like(probs).scatter_(-1, index, 1.0)
+        columns = torch.atleast_2d(probs.detach()).mT  # classes inwards, which is quicker on a CPU
+        point = torch.rand((*columns.shape[:-2], 1, columns.shape[-1]), generator=self.generator, device=probs.device)
+        index = columns[..., :-1, :].cumsum(-2).le_(point).sum(-2).long()
+        return probs.new_zeros(probs.shape).scatter_(-1, index.view(*probs.shape[:-1], 1), 1.0)
 
     def normal(self, mean: Tensor, deviation: Tensor) -> Tensor:
         return mean + deviation * torch.randn(mean.shape, generator=self.generator, device=mean.device)
@@ -32,14 +35,18 @@ class Sampler:
 
 def latent_probs(logits: Tensor) -> Tensor:
     """Softmax over the classes, mixed with a little of the uniform distribution."""
-    return (1 - UNIMIX) * logits.softmax(-1) + UNIMIX / logits.shape[-1]
+    return (1 - UNIMIX) * kernels.softmax(logits.float()) + UNIMIX / logits.shape[-1]
 
 
 def sample_latent(logits: Tensor, sampler: Sampler) -> Tensor:
     """(..., stoch, classes) logits to flattened one-hot samples, with the probabilities' gradient passed through."""
     probs = latent_probs(logits)
-    sample = sampler.categorical(probs)
-    return (sample + (probs - probs.detach()) if probs.requires_grad else sample).flatten(-2)
+    sample = sampler.categorical(probs).flatten(-2)
+    return straight_through(sample, probs) if probs.requires_grad else sample
+
+
+def straight_through(sample: Tensor, probs: Tensor) -> Tensor:
+    return sample + (probs - probs.detach()).flatten(-2)
 
 
 def kl(p: Tensor, q: Tensor) -> Tensor:
@@ -57,12 +64,13 @@ class TwoHot:
     """A distribution over fixed bins that stands for one number."""
 
     def __init__(self, logits: Tensor, bins: Tensor) -> None:
-        self.logits, self.bins = logits, bins
+        self.logits, self.bins, self.probs = logits, bins, logits.detach().softmax(-1)
 
     def mean(self) -> Tensor:
         """The expected bin, without gradient. Mirrored bins are paired first, so uniform logits give exactly 0."""
-        probs, half = self.logits.detach().softmax(-1), len(self.bins) // 2
-        return (probs[..., half + 1 :] - probs[..., :half].flip(-1)) @ self.bins[half + 1 :]
+        half = len(self.bins) // 2
+        pairs = self.probs[..., :half].flip(-1).sub_(self.probs[..., half + 1 :])
+        return pairs.mul_(-self.bins[half + 1 :]).sum(-1)
 
     def loss(self, *targets: Tensor) -> Tensor:
         """The sum of the cross-entropies against `targets`, each shared between its two neighbouring bins."""
@@ -70,8 +78,8 @@ class TwoHot:
         above = torch.searchsorted(self.bins, target).clamp(1, len(self.bins) - 1)
         below = above - 1
         share = ((target - self.bins[below]) / (self.bins[above] - self.bins[below])).clamp(0, 1)
-        log_probs = self.logits.log_softmax(-1).gather(-1, torch.cat([below, above], -1))
-        return -(torch.cat([1 - share, share], -1) * log_probs).sum(-1)
+        index, weights = torch.cat([below, above], -1), torch.cat([1 - share, share], -1)
+        return kernels.cross_entropy(self.logits, self.probs, index, weights)
 
 
 class Categorical:

@@ -1,12 +1,14 @@
 """Observations to tokens."""
 
 import math
+import sys
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from workbench.models import kernels
 from workbench.models.layers import Layer, PoolConv, mlp
 from workbench.models.observations import ImageKey, Observations, Packed
 from workbench.models.scaling import Scale
@@ -22,6 +24,11 @@ def canvas(images: list[ImageKey]) -> tuple[int, int, int]:
     return math.ceil(max(heights) / SHRINK) * SHRINK, math.ceil(max(widths) / SHRINK) * SHRINK, sum(channels)
 
 
+def rows_per_piece(observations: Observations, sizes: Architecture) -> int:
+    """Convolutions run quicker on a few frames at a time, which stay in the cache. Dense layers do not."""
+    return 32 if observations.images and sizes.image_net == "conv" else sys.maxsize
+
+
 class ConvEncoder(nn.Module):
     """The paper's image encoder: four stages of convolution and max-pool."""
 
@@ -34,7 +41,9 @@ class ConvEncoder(nn.Module):
 
     def forward(self, images: list[Tensor]) -> Tensor:
         height, width, _ = self.canvas
-        joined = torch.cat([F.pad(x, (0, 0, 0, width - x.shape[-2], 0, height - x.shape[-3])) for x in images], -1)
+        joined = images[0]
+        if joined.shape[-3:] != self.canvas:
+            joined = torch.cat([F.pad(x, (0, 0, 0, width - x.shape[-2], 0, height - x.shape[-3])) for x in images], -1)
         return self.stages(joined.reshape(-1, *self.canvas)).reshape(*joined.shape[:-3], self.width)
 
 
@@ -47,7 +56,7 @@ class DenseEncoder(nn.Module):
         self.width = sizes.units
 
     def forward(self, images: list[Tensor]) -> Tensor:
-        return self.layer(torch.cat([x.flatten(-3) for x in images], -1))
+        return self.layer(torch.cat([x.flatten(-3) for x in images], -1) if images[1:] else images[0].flatten(-3))
 
 
 class Encoder(nn.Module):
@@ -55,7 +64,7 @@ class Encoder(nn.Module):
 
     def __init__(self, observations: Observations, sizes: Architecture) -> None:
         super().__init__()
-        self.observations = observations
+        self.observations, self.rows = observations, rows_per_piece(observations, sizes)
         self.scales = nn.ModuleList(Scale(key, sizes.gain) for key in observations.keys)
         self.width = 0
         if observations.vectors:
@@ -69,7 +78,12 @@ class Encoder(nn.Module):
         return self.tokens(self.observations.pack(observation))
 
     def tokens(self, packed: Packed) -> Tensor:
-        scaled = [scale(packed[key.name]) for key, scale in zip(self.observations.keys, self.scales, strict=True)]
+        values = [packed[key.name] for key in self.observations.keys]
+        batch = values[0].shape[: -len(self.observations.keys[0].shape)]
+        return kernels.in_pieces(self._tokens, values, batch, self.rows)
+
+    def _tokens(self, *values: Tensor) -> Tensor:
+        scaled = [scale(value) for scale, value in zip(self.scales, values, strict=True)]
         count = len(self.observations.vectors)
         vectors, images, parts = scaled[:count], scaled[count:], []
         if vectors:

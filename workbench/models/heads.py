@@ -1,7 +1,9 @@
 """The networks that read a state's features: reward, critic and actor."""
 
+import torch
 from torch import Tensor, nn
 
+from workbench.models import kernels
 from workbench.models.actions import Actions
 from workbench.models.distributions import Categorical, Joint, Normal, TwoHot, two_hot_bins
 from workbench.models.layers import Linear, mlp
@@ -22,7 +24,11 @@ class TwoHotHead(nn.Module):
         self.register_buffer("bins", two_hot_bins(sizes.bins), persistent=False)
 
     def forward(self, features: Tensor) -> TwoHot:
-        return TwoHot(self.out(self.mlp(features)), self.bins)
+        return TwoHot(self.out(self.mlp(features)).float(), self.bins)
+
+    @torch.no_grad()
+    def predict(self, features: Tensor) -> Tensor:
+        return kernels.in_pieces(lambda rows: self(rows).mean(), [features], features.shape[:-1], rows=2048)
 
 
 class CategoricalHead(nn.Module):
@@ -31,7 +37,7 @@ class CategoricalHead(nn.Module):
         self.logits = Linear(units, width, ACTOR_SCALE)
 
     def forward(self, hidden: Tensor) -> Categorical:
-        return Categorical(self.logits(hidden))
+        return Categorical(self.logits(hidden).float())
 
 
 class NormalHead(nn.Module):
@@ -41,7 +47,7 @@ class NormalHead(nn.Module):
         self.deviation = Linear(units, width, ACTOR_SCALE)
 
     def forward(self, hidden: Tensor) -> Normal:
-        return Normal(self.mean(hidden).tanh(), 0.9 * (self.deviation(hidden) + 2).sigmoid() + 0.1)
+        return Normal(self.mean(hidden).float().tanh(), 0.9 * (self.deviation(hidden).float() + 2).sigmoid() + 0.1)
 
 
 class Actor(nn.Module):

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from workbench.models import kernels
 from workbench.models.sizes import BLOCKS
 
-NORM_EPSILON = 1e-4
 KERNEL = 5
 
 
@@ -28,42 +28,64 @@ class Linear(nn.Module):
 
 
 class BlockLinear(nn.Module):
-    """Cuts its input into equal, contiguous groups and maps each with its own matrix."""
+    """Cuts its input into equal, contiguous groups and maps each with its own matrix: (..., block, outputs in block).
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    Every block also reads the whole of `shared`, after its own group.
+    """
+
+    def __init__(self, inputs: int, outputs: int, shared: int = 0) -> None:
         super().__init__()
-        self.weight = initial_weight((BLOCKS, inputs // BLOCKS, outputs // BLOCKS), inputs)
+        self.widths = [inputs // BLOCKS, shared]
+        self.weight = initial_weight((BLOCKS, sum(self.widths), outputs // BLOCKS), inputs + BLOCKS * shared)
         self.bias = nn.Parameter(torch.zeros(outputs))
 
-    def forward(self, x: Tensor) -> Tensor:
-        groups = x.reshape(-1, *self.weight.shape[:2]).transpose(0, 1)  # (block, rows, inputs in block)
-        return torch.bmm(groups, self.weight).transpose(0, 1).reshape(*x.shape[:-1], len(self.bias)) + self.bias
+    def forward(self, x: Tensor, shared: Tensor | None = None) -> Tensor:
+        groups, bias = x.reshape(-1, BLOCKS, self.widths[0]).transpose(0, 1), self.bias.view(BLOCKS, 1, -1)
+        if shared is None:
+            blocks = torch.baddbmm(bias, groups, self.weight)
+        else:
+            own, common = self.weight.split_with_sizes(self.widths, 1)
+            rows = shared.reshape(-1, self.widths[1]).expand(BLOCKS, -1, -1)
+            blocks = torch.baddbmm(torch.baddbmm(bias, groups, own), rows, common)
+        return blocks.transpose(0, 1).view(*x.shape[:-1], BLOCKS, blocks.shape[-1])
 
 
 class Conv(nn.Module):
-    """A 5×5 convolution with same padding, on (frames, height, width, channels)."""
+    """The weights of a 5×5 convolution with same padding. Its subclasses map (frames, height, width, channels)."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.weight = initial_weight((outputs, inputs, KERNEL, KERNEL), inputs * KERNEL**2)
         self.bias = nn.Parameter(torch.zeros(outputs))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.conv2d(x.movedim(-1, 1), self.weight, self.bias, padding=KERNEL // 2).movedim(1, -1)
-
 
 class PoolConv(Conv):
     """The convolution, then a 2×2 max-pool."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.max_pool2d(super().forward(x).movedim(-1, 1), 2).movedim(1, -1)
+        pooled = F.max_pool2d(F.conv2d(x.movedim(-1, 1), self.weight, padding=KERNEL // 2), 2)
+        return pooled.movedim(1, -1) + self.bias  # the same as before the pool, on a quarter of the values
 
 
 class DoubleConv(Conv):
-    """Nearest-neighbour doubling, then the convolution."""
+    """Nearest-neighbour doubling, then the convolution.
+
+    A 5×5 window on the doubled image covers only 3×3 pixels of the original, so each of the four positions in a
+    doubled pixel gets a 3×3 kernel of summed taps: the same result from 36% of the arithmetic.
+    """
+
+    taps: Tensor
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs)
+        source = F.one_hot((torch.arange(2)[:, None] + torch.arange(KERNEL)) // 2).float()  # (position, tap, pixel)
+        self.register_buffer("taps", torch.einsum("aiy,bjx->ijabyx", source, source).flatten(0, 1), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(F.interpolate(x.movedim(-1, 1), scale_factor=2).movedim(1, -1))
+        weight = torch.einsum("oct,tabyx->abocyx", self.weight.flatten(2), self.taps).flatten(0, 2)
+        phases = F.conv2d(x.movedim(-1, 1), weight, self.bias.repeat(4), padding=1).movedim(1, -1)
+        frames, height, width, _ = x.shape
+        return phases.unflatten(-1, (2, -1)).transpose(2, 3).reshape(frames, 2 * height, 2 * width, len(self.bias))
 
 
 class NormAct(nn.Module):
@@ -74,13 +96,13 @@ class NormAct(nn.Module):
         self.scale = nn.Parameter(torch.ones(width))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.silu(F.rms_norm(x, self.scale.shape, self.scale, NORM_EPSILON))
+        return kernels.norm_silu(x, self.scale)
 
 
 class Layer(nn.Module):
     """A linear map of any kind, then norm and activation."""
 
-    def __init__(self, inputs: int, outputs: int, kind: type[Linear | BlockLinear | Conv] = Linear) -> None:
+    def __init__(self, inputs: int, outputs: int, kind: type[Linear | Conv] = Linear) -> None:
         super().__init__()
         self.map = kind(inputs, outputs)
         self.norm = NormAct(outputs)

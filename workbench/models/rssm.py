@@ -5,9 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from workbench.models.distributions import Sampler, sample_latent
-from workbench.models.layers import BlockLinear, Layer, Linear, mlp
-from workbench.models.sizes import BLOCKS, Architecture
+from workbench.models import adjoint, kernels
+from workbench.models.distributions import Sampler, latent_probs, sample_latent, straight_through
+from workbench.models.layers import BlockLinear, Layer, Linear, NormAct, mlp
+from workbench.models.sizes import Architecture
 
 
 class State(NamedTuple):
@@ -22,9 +23,15 @@ class State(NamedTuple):
         """Index the last batch axis, which is time."""
         return State(self.deter[..., step, :], self.stoch[..., step, :])
 
-    @staticmethod
-    def stack(states: list["State"]) -> "State":
-        return State(*(torch.stack(parts, -2) for parts in zip(*states, strict=True)))
+
+class Step(NamedTuple):
+    """The core's new `deter`, then what each of its maps gave on the way."""
+
+    deter: Tensor
+    from_deter: Tensor
+    from_stoch: Tensor
+    hidden: Tensor
+    gates: Tensor
 
 
 class Core(nn.Module):
@@ -35,33 +42,48 @@ class Core(nn.Module):
         self.from_deter = Layer(sizes.deter, sizes.hidden)
         self.from_stoch = Layer(sizes.stoch * sizes.classes, sizes.hidden)
         self.from_action = Layer(actions, sizes.hidden)
-        self.hidden = Layer(sizes.deter + BLOCKS * 3 * sizes.hidden, sizes.deter, BlockLinear)
+        self.hidden = BlockLinear(sizes.deter, sizes.deter, shared=3 * sizes.hidden)
+        self.hidden_norm = NormAct(sizes.deter)
         self.gates = BlockLinear(sizes.deter, 3 * sizes.deter)
 
     def embed(self, action: Tensor) -> Tensor:
         """Needs no state, so a whole sequence of actions can go through at once."""
         return self.from_action(action.clamp(-1, 1))  # equal to action / max(1, |action|)
 
-    def forward(self, state: State, embedded_action: Tensor) -> Tensor:
-        shared = torch.cat([self.from_deter(state.deter), self.from_stoch(state.stoch), embedded_action], -1)
-        own = state.deter.unflatten(-1, (BLOCKS, -1))
-        hidden = self.hidden(torch.cat([own, shared.unsqueeze(-2).expand(*own.shape[:-1], -1)], -1).flatten(-2))
-        reset, candidate, update = self.gates(hidden).unflatten(-1, (BLOCKS, 3, -1)).unbind(-2)
-        return own.lerp(torch.tanh(reset.sigmoid() * candidate), torch.sigmoid(update - 1)).flatten(-2)
+    def step(self, state: State, embedded_action: Tensor) -> Step:
+        from_deter, from_stoch = self.from_deter.map(state.deter), self.from_stoch.map(state.stoch)
+        shared = torch.cat([self.from_deter.norm(from_deter), self.from_stoch.norm(from_stoch), embedded_action], -1)
+        hidden = self.hidden(state.deter, shared).flatten(-2)
+        gates = self.gates(self.hidden_norm(hidden)).unflatten(-1, (3, -1))  # (..., block, 3, deter in block)
+        reset, candidate, update = gates.float().unbind(-2)
+        candidate = kernels.tanh_of_product(reset.sigmoid(), candidate)
+        deter = state.deter.reshape(candidate.shape).lerp(candidate, (update - 1).sigmoid_()).flatten(-2)
+        return Step(deter, from_deter, from_stoch, hidden, gates)
+
+
+class Posterior(nn.Module):
+    def __init__(self, tokens: int, sizes: Architecture) -> None:
+        super().__init__()
+        self.classes = sizes.classes
+        self.layer = Layer(sizes.deter + tokens, sizes.hidden)
+        self.logits = Linear(sizes.hidden, sizes.stoch * sizes.classes)
+
+    def forward(self, deter: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits, (..., stoch, classes), and what the first map gave on the way."""
+        hidden = self.layer.map(torch.cat([deter, tokens], -1))
+        return self.logits(self.layer.norm(hidden)).unflatten(-1, (-1, self.classes)), hidden
 
 
 class RSSM(nn.Module):
     def __init__(self, tokens: int, actions: int, sizes: Architecture) -> None:
         super().__init__()
         self.sizes = sizes
-        latent, shape = sizes.stoch * sizes.classes, (sizes.stoch, sizes.classes)
         self.core = Core(actions, sizes)
-        # Both give logits of shape (..., stoch, classes).
-        self.posterior = nn.Sequential(
-            Layer(sizes.deter + tokens, sizes.hidden), Linear(sizes.hidden, latent), nn.Unflatten(-1, shape)
-        )
-        self.prior = nn.Sequential(
-            *mlp(sizes.deter, sizes.hidden, 2), Linear(sizes.hidden, latent), nn.Unflatten(-1, shape)
+        self.posterior = Posterior(tokens, sizes)
+        self.prior = nn.Sequential(  # deter to logits
+            *mlp(sizes.deter, sizes.hidden, 2),
+            Linear(sizes.hidden, sizes.stoch * sizes.classes),
+            nn.Unflatten(-1, (sizes.stoch, sizes.classes)),
         )
 
     def initial(self, *batch: int) -> State:
@@ -75,17 +97,47 @@ class RSSM(nn.Module):
 
         `tokens` and `actions` are (..., time, width) and `is_first` is (..., time). A step's action led to it.
         """
-        keep = (~is_first).unsqueeze(-1).to(tokens.dtype)
-        embedded = self.core.embed(actions * keep)
-        states, logits = [], []
-        for token, action, kept in zip(tokens.unbind(-2), embedded.unbind(-2), keep.unbind(-2), strict=True):
-            deter = self.core(State(state.deter * kept, state.stoch * kept), action)
-            logits.append(self.posterior(torch.cat([deter, token], -1)))
-            state = State(deter, sample_latent(logits[-1], sampler))
-            states.append(state)
-        return State.stack(states), torch.stack(logits, -3)
+        keep = (~is_first).unsqueeze(-1).float()
+        inputs = [x.movedim(-2, 0) for x in (tokens, self.core.embed(actions * keep), keep)]
+        one_batch_axis = tokens.ndim == 3
+        if (
+            torch.is_grad_enabled()
+            and kernels.applies_to(tokens)
+            and one_batch_axis
+            and not any(x.requires_grad for x in state)
+        ):
+            deter, stoch, logits = self._scan_side_by_side(state, sampler, *inputs)
+        else:
+            deter, stoch, logits = self._scan(state, sampler, *inputs)
+        return State(deter.movedim(0, -2), stoch.movedim(0, -2)), logits.movedim(0, -3)
 
     def imagine(self, state: State, action: Tensor, sampler: Sampler) -> State:
         """One step with no observation: the sample comes from the prior."""
-        deter = self.core(state, self.core.embed(action))
+        deter = self.core.step(state, self.core.embed(action)).deter
         return State(deter, sample_latent(self.prior(deter), sampler))
+
+    def _scan(
+        self, state: State, sampler: Sampler, tokens: Tensor, actions: Tensor, keep: Tensor
+    ) -> tuple[Tensor, ...]:
+        """`deter`, `stoch` and the logits of every step. Time is the first axis here."""
+        results = []
+        for token, action, kept in zip(tokens.unbind(), actions.unbind(), keep.unbind(), strict=True):
+            deter = self.core.step(State(state.deter * kept, state.stoch * kept), action).deter
+            logits, _ = self.posterior(deter, token)
+            state = State(deter, sample_latent(logits, sampler))
+            results.append((*state, logits))
+        return tuple(torch.stack(parts) for parts in zip(*results, strict=True))
+
+    def _scan_side_by_side(
+        self, state: State, sampler: Sampler, tokens: Tensor, actions: Tensor, keep: Tensor
+    ) -> tuple[Tensor, ...]:
+        """The same values and gradients as `_scan`, sooner on a CPU: see `adjoint`."""
+        with torch.inference_mode():
+            deter, sample, _ = self._scan(state, sampler, tokens, actions, keep)
+        before = State(
+            *(torch.cat([first[None], x[:-1]]) * keep for first, x in zip(state, (deter, sample), strict=True))
+        )
+        step = self.core.step(before, actions)
+        logits, hidden = self.posterior(step.deter, tokens)
+        stoch = straight_through(sample, latent_probs(logits))
+        return adjoint.through_time(self, step, before.deter, hidden, keep, stoch, logits)

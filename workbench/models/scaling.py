@@ -8,6 +8,7 @@ a key is measured from its mean in the first steps, in units of its deviation, a
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from workbench.models.distributions import symexp, symlog
@@ -43,7 +44,7 @@ class Scale(nn.Module):
         value = value.to(self.mean.device)
         if self.classes:
             return value
-        scaled = (value.float() - self.mean) / self.deviation
+        scaled = value.to(torch.float32, copy=True).sub_(self.mean).div_(self.deviation)
         return scaled if self.is_image else symlog(scaled)
 
     def inverse(self, output: Tensor) -> Tensor:
@@ -56,7 +57,7 @@ class Scale(nn.Module):
         if self.classes:
             log_probs = torch.cat([logits.log_softmax(-1) for logits in output.split(self.classes, -1)], -1)
             return -(value * log_probs).sum(-1)
-        return self.loss_scale * (self._squash(output) - self(value)).square().sum(self.axes)
+        return self.loss_scale * F.mse_loss(self._squash(output), self(value), reduction="none").sum(self.axes)
 
     def _squash(self, output: Tensor) -> Tensor:
         """The paper's images come through a sigmoid; here both they and their targets are shifted by -0.5."""

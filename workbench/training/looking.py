@@ -100,7 +100,7 @@ def imagine(agent: Agent, episode: Episode, start: int, steps: int | None, actio
     return Episode(
         _decode(agent, features, episode, np.full(len(features), start)),
         agent.actions.to_env(taken.numpy(force=True)) if actions is None else actions,
-        agent.reward(features[1:]).mean().numpy(force=True),
+        agent.reward.predict(features[1:]).numpy(force=True),
     )
 
 

@@ -28,13 +28,13 @@ class Losses(NamedTuple):
 def lambda_return(reward: Tensor, discount: Tensor, value: Tensor, mix: Tensor) -> Tensor:
     """R[end] = v[end];  R[t] = r[t+1] + d[t+1]·((1 − k[t+1])·v[t+1] + k[t+1]·R[t+1]).
 
-    Time is the last axis, and R[end] is left out of the result.
+    Time is the first axis, and R[end] is left out of the result.
     """
-    immediate, carried = (reward + discount * (1 - mix) * value).unbind(-1), (discount * mix).unbind(-1)
-    returns = [value[..., -1]]
-    for step in range(len(immediate) - 1, 0, -1):
-        returns.append(immediate[step].addcmul(carried[step], returns[-1]))
-    return torch.stack(returns[:0:-1], -1)
+    immediate, carried = reward + discount * (1 - mix) * value, discount * mix
+    returns = [value[-1]]
+    for t in reversed(range(len(value) - 1)):
+        returns.append(immediate[t + 1] + carried[t + 1] * returns[-1])
+    return torch.stack(returns[:0:-1])
 
 
 def compute_losses(agent: Agent, batch: Batch, settings: Settings, sampler: Sampler) -> Losses:
@@ -51,7 +51,7 @@ def compute_losses(agent: Agent, batch: Batch, settings: Settings, sampler: Samp
     terms |= actor_critic
 
     real = batch.reward[:, recent], discount[:, recent], batch.is_last[:, recent]
-    terms["repval"] = replay_value_loss(agent, starts.features, *real, returns[..., 0], settings)
+    terms["repval"] = replay_value_loss(agent, starts.features, *real, returns[0], settings)
 
     total = torch.stack([SCALES.get(name, 1.0) * term.mean() for name, term in terms.items()]).sum()
     return Losses(total, terms, states, return_range, readings)
@@ -61,11 +61,12 @@ def world_model_losses(
     agent: Agent, batch: Batch, states: State, logits: Tensor, discount: Tensor, settings: Settings
 ) -> dict[str, Tensor]:
     features = states.features
+    continues = agent.continues(features).squeeze(-1).float()
     posterior, prior = latent_probs(logits), latent_probs(agent.rssm.prior(states.deter))
     return {
         **{f"obs/{name}": loss for name, loss in agent.decoder.losses(features, batch.observation).items()},
         "rew": agent.reward(features).loss(batch.reward),
-        "con": F.binary_cross_entropy_with_logits(agent.continues(features).squeeze(-1), discount, reduction="none"),
+        "con": F.binary_cross_entropy_with_logits(continues, discount, reduction="none"),
         "dyn": kl(posterior.detach(), prior).clamp(min=settings.free_nats),
         "rep": kl(posterior, prior.detach()).clamp(min=settings.free_nats),
     }
@@ -76,27 +77,26 @@ def imagination_losses(
 ) -> tuple[dict[str, Tensor], Tensor, Tensor, dict[str, Tensor]]:
     """The actor's and critic's losses, the returns, their new range, and readings.
 
-    `features` are (B, T, H + 1, ...) and carry no gradient; `actions` are the (B, T, H, ...) taken from them.
+    `features` are (H + 1, B, T, ...) and carry no gradient; `actions` are the (H, B, T, ...) taken from them.
     """
-    acted = features[..., :-1, :].contiguous()
-    policy, critic = agent.actor(acted), agent.critic(acted)
+    policy, critic = agent.actor(features[:-1]), agent.critic(features[:-1])
     with torch.no_grad():
-        reward = agent.reward(features).mean()
-        discount = agent.continues(features).squeeze(-1).sigmoid()
-        value = torch.cat([critic.mean(), agent.critic(features[..., -1:, :]).mean()], -1)
-        slow_value = agent.slow_critic(acted).mean()
-        weight = discount[..., :-1].cumprod(-1)
+        reward = agent.reward.predict(features)
+        discount = agent.continues(features).squeeze(-1).float().sigmoid()
+        value = torch.cat([critic.mean(), agent.critic.predict(features[-1:])])
+        slow_value = agent.slow_critic.predict(features[:-1])
+        weight = discount[:-1].cumprod(0)
         returns = lambda_return(reward, discount, value, torch.full_like(value, settings.return_lambda))
 
         percentiles = torch.stack([returns.quantile(share) for share in RETURN_PERCENTILES])
         return_range = agent.return_range.lerp(percentiles, RETURN_RATE)
         scale = (return_range[1] - return_range[0]).clamp(min=1)
-        advantage = (returns - value[..., :-1]) / scale
+        advantage = (returns - value[:-1]) / scale
 
     entropy = policy.entropy()
     losses = {
-        "policy": (-weight * (policy.log_prob(actions) * advantage + settings.entropy * entropy)).mean(-1),
-        "value": (weight * critic.loss(returns, slow_value)).mean(-1),
+        "policy": (-weight * (policy.log_prob(actions) * advantage + settings.entropy * entropy)).mean(0),
+        "value": (weight * critic.loss(returns, slow_value)).mean(0),
     }
     readings = {"entropy": entropy.detach().mean(), "imagined_return": returns.mean(), "return_scale": scale}
     return losses, returns, return_range, readings
@@ -106,8 +106,6 @@ def replay_value_loss(
     agent: Agent, features: Tensor, reward: Tensor, discount: Tensor, is_last: Tensor, value: Tensor, settings: Settings
 ) -> Tensor:
     """The critic on real rewards, bootstrapped from imagined returns. Its gradient reaches the world model."""
-    returns = lambda_return(reward, discount, value, settings.return_lambda * ~is_last)
+    returns = lambda_return(reward.T, discount.T, value.T, settings.return_lambda * ~is_last.T).T
     features = features[:, :-1]
-    with torch.no_grad():
-        slow_value = agent.slow_critic(features).mean()
-    return ~is_last[:, :-1] * agent.critic(features).loss(returns, slow_value)
+    return ~is_last[:, :-1] * agent.critic(features).loss(returns, agent.slow_critic.predict(features))

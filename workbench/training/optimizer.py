@@ -39,7 +39,8 @@ class Optimizer(nn.Module):
         rate = self.lr * (self.count / self.warmup).clamp(max=1) if self.warmup else self.lr
         self.count += 1
         self.square.mul_(BETA_SQUARE).addcmul_(flat, flat, value=1 - BETA_SQUARE)
-        torch.div(self.square, self._correction(BETA_SQUARE), out=root).sqrt_().add_(EPSILON)
+        torch.rsqrt(self.square, out=root)  # far quicker than sqrt on some CPUs
+        torch.div(self._correction(BETA_SQUARE).rsqrt(), root, out=root).add_(EPSILON)
         self.mean.mul_(BETA_MEAN).addcdiv_(flat, root, value=1 - BETA_MEAN)
         torch.mul(self.mean, rate / self._correction(BETA_MEAN), out=flat)
         torch._foreach_sub_(self.weights, self._views)

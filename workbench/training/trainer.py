@@ -13,6 +13,7 @@ from workbench.models.catalog import DreamerV3Catalog
 from workbench.models.distributions import Sampler
 from workbench.training.collector import Collector
 from workbench.training.learner import Learner
+from workbench.training.memory import keep_freed_memory
 from workbench.training.replay import Replay
 from workbench.training.settings import Settings
 
@@ -81,6 +82,8 @@ class Trainer:
             self._log({"score": game.score, "length": game.length})
 
     def _update(self) -> None:
+        if self.agent.device.type == "cpu":
+            keep_freed_memory()
         if not self.updates:
             streams, positions = self.replay.slots(self.replay.oldest, self.replay.added)
             spread = slice(None, None, max(1, len(streams) // CALIBRATION_STEPS))

@@ -1,0 +1,93 @@
+"""Quicker ways for a CPU to compute a few common things. Each gives what its plain form gives, to rounding.
+
+PyTorch's CPU kernels are slow over a short last axis and on temporaries that outgrow the cache. A GPU or a compiler
+does better with the plain form, so that is what they get.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+NORM_EPSILON = 1e-4
+
+
+def applies_to(x: Tensor) -> bool:
+    return x.is_cpu and not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
+
+
+def inverse_rms(x: Tensor) -> Tensor:
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return torch.full_like(length, NORM_EPSILON).addcmul_(length, length, value=1 / x.shape[-1]).rsqrt_()
+
+
+def norm_silu(x: Tensor, scale: Tensor) -> Tensor:
+    if not applies_to(x):
+        return F.silu(F.rms_norm(x.float(), scale.shape, scale, NORM_EPSILON)).to(x.dtype)
+    if torch.is_grad_enabled():
+        return _NormSilu.apply(x, scale)
+    return F.silu((x * inverse_rms(x)).mul_(scale), inplace=True)
+
+
+class _NormSilu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scale: Tensor) -> Tensor:
+        inverse = inverse_rms(x)
+        normed = x * inverse
+        ctx.save_for_backward(normed, inverse, scale)
+        return F.silu(normed * scale, inplace=True)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        normed, inverse, scale = ctx.saved_tensors
+        gradient = torch.ops.aten.silu_backward(gradient, normed * scale)
+        along = gradient * normed
+        radial = (along @ scale).unsqueeze(-1)  # the part that only lengthens x, which the norm undoes
+        of_x = gradient.mul_(scale).addcmul_(normed, radial, value=-1 / len(scale)).mul_(inverse)
+        return of_x, along.reshape(-1, len(scale)).sum(0)
+
+
+def tanh_of_product(a: Tensor, b: Tensor) -> Tensor:
+    if not applies_to(a) or torch.is_grad_enabled() or a.numel() < 2**14:
+        return torch.tanh(a * b)
+    return torch.addcmul(a.new_zeros(()), a, b, value=2).sigmoid_().mul_(2).sub_(1)
+
+
+def softmax(logits: Tensor) -> Tensor:
+    """Over the last of two or more axes. A short one is swapped inwards, so that the kernel works across rows."""
+    if not applies_to(logits) or logits.shape[-1] >= 16:
+        return logits.softmax(-1)
+    return logits.mT.softmax(-2).mT
+
+
+def cross_entropy(logits: Tensor, probs: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    """-Σ weights · log_softmax(logits)[index], where `probs` is the softmax that the caller has already."""
+    if not applies_to(logits):
+        return -(weights * logits.log_softmax(-1).gather(-1, index)).sum(-1)
+    return _CrossEntropy.apply(logits, probs, index, weights)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, probs: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(probs, index, weights)
+        normaliser = logits.amax(-1, keepdim=True) - probs.amax(-1, keepdim=True).log()
+        return (weights * (normaliser - logits.gather(-1, index))).sum(-1)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
+        probs, index, weights = ctx.saved_tensors
+        weights = weights * gradient.unsqueeze(-1)
+        return (probs * weights.sum(-1, keepdim=True)).scatter_add_(-1, index, -weights), None, None, None
+
+
+def in_pieces(function: Callable[..., Tensor], inputs: list[Tensor], batch: torch.Size, rows: int) -> Tensor:
+    """`function(*inputs)`, for one that treats each index of the leading axes `batch` apart, `rows` at a time."""
+    if not applies_to(inputs[0]) or batch.numel() <= rows:
+        return function(*inputs)
+    pieces = zip(*(x.flatten(0, len(batch) - 1).split(rows) for x in inputs), strict=True)
+    return torch.cat([function(*piece) for piece in pieces]).unflatten(0, batch)
