@@ -2,14 +2,14 @@
 
 import math
 import sys
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from workbench.models import kernels
-from workbench.models.layers import Layer, PoolConv, mlp
+from workbench.models.layers import Layer, PoolConv, keep_magnitude, mlp
 from workbench.models.observations import ImageKey, Observations, Packed
 from workbench.models.scaling import Scale
 from workbench.models.sizes import Architecture
@@ -70,6 +70,8 @@ class Encoder(nn.Module):
         if observations.vectors:
             self.vectors = mlp(sum(key.shape[0] for key in observations.vectors), sizes.units, sizes.layers)
             self.width += sizes.units
+            if sizes.gain:
+                keep_magnitude(cast(Layer, self.vectors[0]), 2.0)
         if observations.images:
             self.images = (ConvEncoder if sizes.image_net == "conv" else DenseEncoder)(observations.images, sizes)
             self.width += self.images.width

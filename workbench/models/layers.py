@@ -111,5 +111,10 @@ class Layer(nn.Module):
         return self.norm(self.map(x))
 
 
+def keep_magnitude(layer: Layer, spread: float) -> None:
+    """Start `layer` with random biases. With none, its norm hides how large a short input is, such as one torque."""
+    nn.init.normal_(layer.map.bias, std=spread)
+
+
 def mlp(inputs: int, units: int, layers: int) -> nn.Sequential:
     return nn.Sequential(*(Layer(units if index else inputs, units) for index in range(layers)))

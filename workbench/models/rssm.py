@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from workbench.models import adjoint, kernels
 from workbench.models.distributions import Sampler, latent_probs, sample_latent, straight_through
-from workbench.models.layers import BlockLinear, Layer, Linear, NormAct, mlp
+from workbench.models.layers import BlockLinear, Layer, Linear, NormAct, keep_magnitude, mlp
 from workbench.models.sizes import Architecture
 
 
@@ -45,6 +45,8 @@ class Core(nn.Module):
         self.hidden = BlockLinear(sizes.deter, sizes.deter, shared=3 * sizes.hidden)
         self.hidden_norm = NormAct(sizes.deter)
         self.gates = BlockLinear(sizes.deter, 3 * sizes.deter)
+        if sizes.gain:
+            keep_magnitude(self.from_action, 1.0)
 
     def embed(self, action: Tensor) -> Tensor:
         """Needs no state, so a whole sequence of actions can go through at once."""

@@ -29,7 +29,8 @@ class Learner:
     def __init__(self, agent: Agent, settings: Settings, sampler: Sampler) -> None:
         self.agent, self.settings, self.sampler = agent, settings, sampler
         self.weights = {name: weight for name, weight in agent.named_parameters() if weight.requires_grad}
-        self.optimizer = Optimizer(list(self.weights.values()), settings.lr, settings.warmup)
+        shares = [settings.actor_lr_share if name.startswith("actor.") else 1.0 for name in self.weights]
+        self.optimizer = Optimizer(list(self.weights.values()), settings.lr, settings.warmup, settings.lr_decay, shares)
 
     @torch.enable_grad()
     def propose(self, batch: Batch) -> Update:

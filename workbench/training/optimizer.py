@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 CLIP, SMALLEST_NORM = 0.3, 1e-3
 BETA_MEAN, BETA_SQUARE, EPSILON = 0.9, 0.999, 1e-20
+MOST_DECAY = 8
 
 
 class Optimizer(nn.Module):
@@ -16,8 +17,17 @@ class Optimizer(nn.Module):
     mean: Tensor
     square: Tensor
 
-    def __init__(self, parameters: Sequence[Tensor], lr: float, warmup: int) -> None:
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        lr: float,
+        warmup: int,
+        decay: int | None = None,
+        shares: Sequence[float] = (),
+    ) -> None:
+        """The rate is halved after `decay` steps. `shares` are each parameter's part of it, if not all of it."""
         super().__init__()
+        self.decay, self.shares = decay, shares
         self.weights, self.lr, self.warmup = list(parameters), lr, warmup
         self.sizes = [weight.numel() for weight in self.weights]
         zeros = self.weights[0].new_zeros
@@ -37,12 +47,17 @@ class Optimizer(nn.Module):
         flat, root = self._flat, self._root
 
         rate = self.lr * (self.count / self.warmup).clamp(max=1) if self.warmup else self.lr
+        if self.decay:
+            rate = rate / (1 + self.count / self.decay).clamp(max=MOST_DECAY)
         self.count += 1
         self.square.mul_(BETA_SQUARE).addcmul_(flat, flat, value=1 - BETA_SQUARE)
         torch.rsqrt(self.square, out=root)  # far quicker than sqrt on some CPUs
         torch.div(self._correction(BETA_SQUARE).rsqrt(), root, out=root).add_(EPSILON)
         self.mean.mul_(BETA_MEAN).addcdiv_(flat, root, value=1 - BETA_MEAN)
         torch.mul(self.mean, rate / self._correction(BETA_MEAN), out=flat)
+        for view, share in zip(self._views, self.shares, strict=False):
+            if share != 1:
+                view.mul_(share)
         torch._foreach_sub_(self.weights, self._views)
 
     def _correction(self, beta: float) -> Tensor:

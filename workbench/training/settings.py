@@ -53,6 +53,8 @@ class Settings:
     # Optimiser.
     lr: float = 4e-5
     warmup: int = 1000
+    lr_decay: int | None = None
+    actor_lr_share: float = 1.0
     slow_rate: float = 0.02
 
     # Records.
@@ -87,7 +89,7 @@ _OTHER_WORDS = {"learning_rate": "lr", "gamma": "discount", "num_envs": "envs", 
 
 # Closed ranges. Any other number must be above zero.
 _RANGES = {
-    **dict.fromkeys(["seed", "entropy", "free_nats", "lr", "warmup", "prefill"], (0, math.inf)),
+    **dict.fromkeys(["seed", "entropy", "free_nats", "lr", "actor_lr_share", "warmup", "prefill"], (0, math.inf)),
     **dict.fromkeys(["discount", "return_lambda", "slow_rate"], (0, 1)),
     **dict.fromkeys(["batch_length", "imagine_last"], (2, math.inf)),
 }
@@ -95,18 +97,40 @@ _RANGES = {
 PRESETS: dict[str, dict[str, Any]] = {
     "quick": dict(
         size="quick",
-        gain=30.0,
-        prefill=500,
-        batch_size=16,
-        batch_length=8,
-        lr=2e-3,
+        gain=200.0,
+        envs=8,
+        prefill=512,
+        train_ratio=12.0,
+        batch_size=32,
+        batch_length=10,
+        discount=0.99,
+        return_lambda=1.0,
+        imagine_last=3,
+        entropy=1e-3,
+        free_nats=0.1,
+        lr=4e-3,
         warmup=20,
+        lr_decay=400,
+        actor_lr_share=0.15,
+        slow_rate=0.2,
     ),
     "paper": {},
     "atari100k": dict(train_ratio=256.0, replay_size=110_000),
     "dmc_proprio": dict(size="1m", train_ratio=1024.0, envs=16),
 }
-QUICK_WITH_IMAGES = dict(size="quick_pixels", image_net="dense", gain=1000.0, prefill=1000, imagine_last=2, lr=1e-3)
+QUICK_WITH_IMAGES = dict(
+    size="quick_pixels",
+    image_net="dense",
+    gain=1000.0,
+    envs=4,
+    prefill=1024,
+    train_ratio=32.0,
+    batch_size=16,
+    batch_length=8,
+    imagine_last=2,
+    free_nats=1.0,
+    lr=2e-3,
+)
 
 
 def preset_settings(preset: str, has_images: bool) -> Settings:
