@@ -17,6 +17,7 @@ import pandas as pd
 
 from workbench.envs import make_env, resolve_name
 from workbench.models.agent import Agent
+from workbench.models.custom import Factory
 from workbench.models.observations import Observations
 from workbench.naming import check_names
 from workbench.training import checkpoints, looking, loop
@@ -42,6 +43,8 @@ class Experiment:
         folder: Where the run is saved. If it holds this run already, the experiment carries on with it.
             Without a folder, nothing is written.
         env_options: For `make_env`, where `env` is a name.
+        pixels: Learn from the rendered picture: short for `env_options={"pixels": True}`.
+        encoder, decoder, extra_loss: Classes or functions that make your own parts; see docs/models.md.
         **settings: Any setting of docs/training.md, in place of the preset's.
     """
 
@@ -53,6 +56,10 @@ class Experiment:
         folder: Folder | None = None,
         *,
         env_options: Mapping[str, Any] | None = None,
+        pixels: bool = False,
+        encoder: Factory | None = None,
+        decoder: Factory | None = None,
+        extra_loss: Factory | None = None,
         **settings: Any,
     ) -> None:
         changes = {"seed": seed, **settings}
@@ -63,19 +70,25 @@ class Experiment:
 
         if folder is not None and (earlier := _training_in.get(RunFolder(folder).path)):
             earlier.stop()  # the cell that made it is being run again
-        self._open(env, env_options, folder, choose, ("env", "settings", "spaces"))
+        options = {**(env_options or {}), **({"pixels": True} if pixels else {})}
+        parts = {"encoder": encoder, "decoder": decoder, "extra_loss": extra_loss}
+        self._open(env, options, folder, choose, parts, ("env", "settings", "parts", "spaces"))
 
     @classmethod
     def load(cls, folder: Folder, env: Env | None = None, **changes: Any) -> Self:
         """Open a saved run, to look at or to train further. `env` is needed if the run's was a function.
 
-        `changes` are new values for settings; those that shaped the weights or replay are refused.
+        `changes` are new values for settings; those that shaped the weights or replay are refused. A run with
+        your own `encoder`, `decoder` or `extra_loss` needs them again here.
         """
         index = RunFolder(folder).index
         if not index:
             raise FileNotFoundError(f"There is no saved run in {Path(folder).expanduser().resolve()}.")
         if env is None and index["env"]["name"] is None:
             raise ValueError("This run's environment was made by a function. Pass it again: load(folder, env=...).")
+        parts = {name: changes.pop(name, None) for name in ("encoder", "decoder", "extra_loss")}
+        if missing := [f"{name}=..." for name in index["parts"] if parts.get(name) is None]:
+            raise ValueError(f"This run has parts of your own. Pass them again: load(folder, {', '.join(missing)}).")
         saved = Settings().replace(index["settings"])
         settings = saved.replace(changes)
         if fixed := [name for name in FIXED if getattr(settings, name) != getattr(saved, name)]:
@@ -83,7 +96,8 @@ class Experiment:
         same_env = env is None or (isinstance(env, str) and resolve_name(env) == index["env"]["name"])
         self = cls.__new__(cls)
         options = index["env"]["options"] if same_env else None
-        self._open(index["env"]["name"] if env is None else env, options, folder, lambda _: settings, ("spaces",))
+        env = index["env"]["name"] if env is None else env
+        self._open(env, options, folder, lambda _: settings, parts, ("parts", "spaces"))
         return self
 
     def _open(
@@ -92,12 +106,15 @@ class Experiment:
         options: Mapping[str, Any] | None,
         folder: Folder | None,
         choose_settings: Callable[[gym.Space], Settings],
+        parts: Mapping[str, Factory | None],
         must_match: tuple[str, ...],
     ) -> None:
         if isinstance(env, gym.Env) or not (isinstance(env, str) or callable(env)):
             raise TypeError(f"env must be a name or a function that makes a new environment, not {env!r}.")
         if options and not isinstance(env, str):
-            raise ValueError("env_options are for an environment given by name. Set them inside your function.")
+            raise ValueError(
+                "pixels and env_options are for an environment given by name. Set them inside your function."
+            )
         self._env = resolve_name(env) if isinstance(env, str) else env
         self._options = dict(options or {})
         self._stopping, self._busy = threading.Event(), threading.RLock()
@@ -108,7 +125,7 @@ class Experiment:
             settings = choose_settings(self._envs[0].observation_space).with_widths()
             self._envs.extend(self._make_env() for _ in range(settings.envs - 1))
             self._folder = None if folder is None else RunFolder(folder)
-            self._trainer = Trainer(list(self._envs), settings)
+            self._trainer = Trainer(list(self._envs), settings, **{k: v for k, v in parts.items() if v is not None})
             if self._folder is not None:
                 self._resume(self._folder, must_match)
         except BaseException:
@@ -117,7 +134,7 @@ class Experiment:
 
     def _resume(self, folder: RunFolder, must_match: tuple[str, ...]) -> None:
         folder.check_usable()
-        ours = self._source() | checkpoints.describe(self._trainer)
+        ours = {"env": self._source()} | checkpoints.describe(self._trainer)
         if not folder.index:
             return
         differences = [
@@ -131,7 +148,7 @@ class Experiment:
                 f"{folder.path} holds a different run:{''.join(differences)}\n"
                 "Choose another folder, or change a setting of that run with Experiment.load(folder, lr=...)."
             )
-        checkpoints.restore(self._trainer, folder)
+        folder.read_whole(lambda: checkpoints.restore(self._trainer, folder))
 
     # What there is so far.
 
@@ -307,7 +324,7 @@ class Experiment:
             options = json.loads(json.dumps(self._options))
         except TypeError as error:
             raise TypeError(f"env_options cannot be saved ({error}). Pass a function as env instead.") from None
-        return {"env": {"name": self._env if isinstance(self._env, str) else None, "options": options}}
+        return {"name": self._env if isinstance(self._env, str) else None, "options": options}
 
 
 def _whole(name: str, value: Any, least: int) -> int:

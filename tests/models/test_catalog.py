@@ -124,7 +124,7 @@ def test_initial_weights():
     agent = catalog(image(64, 64, 3), size="12m").build_agent()
     for weight, fan_in, scale in [
         (agent.rssm.core.from_deter.map.weight, 2048, 1),
-        (agent.rssm.core.hidden.map.weight, 2048 + 8 * 3 * 256, 1),
+        (agent.rssm.core.hidden.weight, 2048 + 8 * 3 * 256, 1),
         (agent.encoder.images.stages[1].map.weight, 25 * 32, 1),
         (agent.actor.heads[0].logits.weight, 256, 0.01),
     ]:

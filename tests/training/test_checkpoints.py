@@ -1,12 +1,21 @@
 import json
+import subprocess
+import sys
 import threading
+import time
+from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 import workbench as wb
 from tests.common import nested_pendulum, same_weights, tiny, trained
+from workbench.training.folder import RunFolder
+
+FLAGS = ("is_first", "is_last", "is_terminal")
 
 
 @pytest.mark.parametrize(("env", "envs"), [("CartPole-v1", 3), ("ALE/Pong-v5", 1), (nested_pendulum, 1)])
@@ -19,14 +28,124 @@ def test_everything_comes_back(env, envs, tmp_path):
     assert same_weights(loaded, exp) and loaded.metrics.equals(exp.metrics)
     for name, array in exp._trainer.replay.arrays.items():
         np.testing.assert_array_equal(loaded._trainer.replay.arrays[name], array, name)
-    assert len(list(tmp_path.glob("frames*"))) <= 3 and len(list(tmp_path.glob("state*"))) == 1
+    assert len(list(tmp_path.glob("steps*"))) <= 3 and len(list(tmp_path.glob("state*"))) == 1
 
-    for trainer in exp._trainer, loaded._trainer:  # the optimiser and the random streams too
-        trainer.owed += 8
-        trainer.advance()
-    assert same_weights(loaded, exp)
-    loaded.train(steps=24, progress=False)
-    assert loaded.updates - exp.updates == 3
+    for each in exp, loaded:
+        each._folder = None
+        each.train(steps=24, progress=False)
+    assert same_weights(loaded, exp) and loaded.updates == exp.updates
+
+
+LIVES = dict(env_options=dict(terminal_on_life_loss=True, max_episode_steps=70), train_ratio=0.5)
+
+
+@pytest.mark.parametrize(
+    ("env", "settings"),
+    [
+        ("CartPole-v1", dict(train_ratio=0.5)),
+        ("CartPole-v1", dict(train_ratio=1, envs=3)),
+        ("FrozenLake-v1", dict(train_ratio=16)),
+        ("ALE/Pong-v5", dict(image_net="conv", gain=None)),
+        ("ALE/Breakout-v5", LIVES),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_resuming_gives_the_weights_of_one_go_bit_for_bit(env, settings, tmp_path):
+    trained(env, 17, folder=tmp_path, **settings).close()
+    wb.Experiment.load(tmp_path, device="cpu").save()  # before its environments have caught up
+    resumed, whole = wb.Experiment.load(tmp_path, device="cpu"), trained(env, 40, **settings)
+    resumed.train(updates=23, progress=False)
+    assert same_weights(resumed, whole)
+    assert resumed.metrics.score.dropna().tolist() == whole.metrics.score.dropna().tolist()
+
+
+def test_resuming_at_every_step(tmp_path):
+    options = dict(env_options={"max_episode_steps": 5}, envs=2)
+    for _ in range(30):
+        resumed = tiny(folder=tmp_path, **options)
+        resumed.train(steps=1, progress=False)
+    whole = tiny(**options)
+    whole.train(steps=30, progress=False)
+    assert whole.updates and same_weights(resumed, whole)
+
+
+def test_an_environment_that_cannot_be_restored_is_truncated(tmp_path):
+    def noisy():
+        return gym.wrappers.TransformReward(gym.make("Pendulum-v1"), lambda _: np.random.default_rng().random())
+
+    tiny(noisy, folder=tmp_path).train(steps=30)
+    exp = wb.Experiment.load(tmp_path, noisy)
+    with pytest.warns(UserWarning, match="ends as truncated"):
+        exp.train(steps=5)
+    flags = [exp._trainer.replay.arrays[name][0, :37].nonzero()[0].tolist() for name in FLAGS]
+    assert flags == [[0, 31], [30], []]
+
+
+def test_a_save_costs_what_is_new(tmp_path):
+    exp = tiny("pong", folder=tmp_path, train_ratio=0.2, image_net="conv")
+    exp.train(steps=600, progress=False)
+    before = {path.name: path.stat() for path in tmp_path.iterdir()}
+    exp.train(steps=30, progress=False)
+    for kind in "steps", "latents":
+        old, new = sorted(tmp_path.glob(f"{kind}*"))
+        assert old.stat().st_mtime_ns == before[old.name].st_mtime_ns
+        assert new.stat().st_size < old.stat().st_size / 8
+
+
+KILLED = """
+import sys
+from tests.common import tiny
+exp = tiny(folder=sys.argv[1], save_every=1e-3, log_every=1, envs=2)  # most of its time goes on saves
+exp.train(updates=1, progress=False)
+print(flush=True)
+exp.train(seconds=600, progress=False)
+"""
+
+
+def test_killed_at_random_moments(tmp_path):
+    updates = 0
+    for delay in np.random.default_rng(0).uniform(0, 0.4, 8):
+        command = [sys.executable, "-c", KILLED, tmp_path]
+        with subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE) as process:
+            try:
+                assert process.stdout.readline()
+                wb.Experiment.load(tmp_path)  # a reader beside the writer
+                time.sleep(delay)
+            finally:
+                process.kill()
+        exp = wb.Experiment.load(tmp_path, device="cpu")
+        assert exp.updates > updates
+        updates = exp.updates
+        assert exp.metrics.dropna(subset="loss")["update"].tolist() == list(range(1, updates + 1))
+        assert not exp.metrics.duplicated(["step", "update"]).any()
+    assert same_weights(exp, trained(updates=updates, envs=2))
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.parametrize("name", ["steps-000002-1.safetensors", "state-000002.safetensors", "metrics-000002.json"])
+def test_a_full_disk_loses_nothing(name, tmp_path):
+    exp = trained(folder=tmp_path)
+    files = set(tmp_path.iterdir())
+    (tmp_path / name).symlink_to("/dev/full")
+    with pytest.raises(OSError, match="No space left.*previous save is whole"):
+        exp.train(updates=3)
+    assert set(tmp_path.iterdir()) == files
+    assert (wb.Experiment.load(tmp_path).updates, exp.updates) == (5, 8)
+    exp.save()
+    assert same_weights(wb.Experiment.load(tmp_path), exp)
+
+
+def test_a_run_saved_on_a_gpu_opens_on_a_cpu(tmp_path):
+    """The only trace of the device in a run is the name of the sampler's state."""
+    exp = trained(folder=tmp_path)
+    folder, name = RunFolder(tmp_path), "state-000001.safetensors"
+    tensors = safetensors.torch.load(folder.read(name))
+    del tensors["sampler/cpu"]
+    tensors["sampler/cuda"] = torch.zeros(16, dtype=torch.uint8)
+    folder.commit(folder.index | {"files": folder.index["files"] | folder.write(name, safetensors.torch.save(tensors))})
+    loaded = wb.Experiment.load(tmp_path)
+    assert "cpu" not in json.dumps(folder.index["settings"]) and same_weights(loaded, exp)
+    loaded.train(updates=1)
 
 
 def test_the_same_call_carries_on_and_another_shows_the_difference(tmp_path):
@@ -62,6 +181,8 @@ def test_load_changes_what_can_change(tmp_path):
     trained(folder=tmp_path)
     wb.Experiment.load(tmp_path, lr=0.5).save()
     assert wb.Experiment.load(tmp_path).settings.lr == 0.5
+    (change,) = RunFolder(tmp_path).index["changes"]
+    assert (change["update"], change["lr"][1]) == (5, 0.5)
     with pytest.raises(ValueError, match="cannot change deter"):
         wb.Experiment.load(tmp_path, deter=64)
     with pytest.raises(ValueError, match=r"saved 'vector float32 \[4\]', now 'vector float32 \[6\]'"):
@@ -76,12 +197,12 @@ def test_a_copy_without_replay(tmp_path):
     with pytest.raises(FileExistsError):
         exp.save(tmp_path)
     loaded = wb.Experiment.load(tmp_path, nested_pendulum)
-    assert same_weights(loaded, exp) and not list(tmp_path.glob("frames*"))
+    assert same_weights(loaded, exp) and not list(tmp_path.glob("steps*"))
     loaded.train(updates=2)
     assert torch.equal(loaded.agent.encoder.scales[0].mean, exp.agent.encoder.scales[0].mean)
 
 
-@pytest.mark.parametrize("pattern", ["state*", "frames*", "metrics*", "run.json"])
+@pytest.mark.parametrize("pattern", ["state*", "steps*", "latents*", "metrics*", "run.json"])
 def test_a_damaged_file_is_named(pattern, tmp_path):
     trained(folder=tmp_path)
     path = next(tmp_path.glob(pattern))

@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
@@ -16,7 +15,7 @@ def filled(counts, replay_size):
     for stream, count in enumerate(counts):
         for step in range(count):
             number = 1000.0 * stream + step
-            replay.add(stream, {"observation": np.float32([number])}, {"reward": number, "is_first": step % 7 == 0})
+            replay.add(stream, {"obs/observation": number, "reward": number, "is_first": step % 7 == 0})
             state = State(torch.full((16,), number), torch.eye(4)[step % 4].repeat(4))
             replay.store_states((stream, step % replay.capacity), state)
     return replay

@@ -22,7 +22,14 @@ class Agent(nn.Module):
     return_range: Tensor  # the running 5th and 95th percentiles of imagined returns
 
     def __init__(
-        self, encoder: Encoder, rssm: RSSM, decoder: Decoder, actor: Actor, critic: TwoHotHead, actions: Actions
+        self,
+        encoder: Encoder,
+        rssm: RSSM,
+        decoder: Decoder,
+        actor: Actor,
+        critic: TwoHotHead,
+        actions: Actions,
+        extra_loss: nn.Module | None = None,
     ) -> None:
         super().__init__()
         self.observations, self.actions, sizes = encoder.observations, actions, rssm.sizes
@@ -31,11 +38,17 @@ class Agent(nn.Module):
         self.continues = nn.Sequential(Layer(sizes.features, sizes.units), Linear(sizes.units, 1))
         self.actor, self.critic = actor, critic
         self.slow_critic = copy.deepcopy(critic).requires_grad_(False)
+        self.extra_loss = extra_loss
         self.register_buffer("return_range", torch.zeros(2))
 
     @property
     def device(self) -> torch.device:
         return self.return_range.device
+
+    @property
+    def own_parts(self) -> list[nn.Module]:
+        """The modules that the user supplied."""
+        return [part for part in (self.encoder.own, self.decoder.own, self.extra_loss) if part is not None]
 
     def calibrate(self, packed: Packed) -> None:
         """Fix the units of each observation key from a sample of steps, where the architecture has a `gain`."""
@@ -49,7 +62,7 @@ class Agent(nn.Module):
     ) -> tuple[State, Tensor]:
         """Take in one observation, and the `action` that led to it; give the new state and the next action."""
         tokens = self.encoder.tokens(packed)
-        step = tokens.unsqueeze(-2), action.unsqueeze(-2), is_first.to(self.device).unsqueeze(-1)
+        step = tokens.unsqueeze(-2), action.to(self.device).unsqueeze(-2), is_first.to(self.device).unsqueeze(-1)
         states, _ = self.rssm.observe(state, *step, sampler)
         state = states.at(0)
         return state, self.actor(state.features).sample(sampler)

@@ -7,6 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from workbench.models import custom
 from workbench.models.actions import Actions
 from workbench.models.agent import Agent
 from workbench.models.decoders import Decoder
@@ -76,10 +77,22 @@ class DreamerV3Catalog:
         _require_torch(framework)
         return TwoHotHead(self._sizes, self._sizes.layers)
 
-    def build_agent(self, framework: str = "torch") -> Agent:
-        encoder = self.build_encoder(framework)
-        rssm = self.build_rssm(tokens=encoder.width)
-        return Agent(encoder, rssm, self.build_decoder(), self.build_actor(), self.build_critic(), self._actions)
+    def build_agent(
+        self,
+        framework: str = "torch",
+        *,
+        encoder: custom.Factory | None = None,
+        decoder: custom.Factory | None = None,
+        extra_loss: custom.Factory | None = None,
+    ) -> Agent:
+        """The keywords make your own parts, as docs/models.md describes."""
+        _require_torch(framework)
+        reader = self.build_encoder() if encoder is None else Encoder(self._observations, self._sizes, encoder)
+        rssm = self.build_rssm(tokens=reader.width)
+        writer = self.build_decoder() if decoder is None else Decoder(self._observations, self._sizes, decoder)
+        actor, critic = self.build_actor(), self.build_critic()
+        extra = None if extra_loss is None else custom.build("extra_loss", extra_loss, self.feature_size)
+        return Agent(reader, rssm, writer, actor, critic, self._actions, extra)
 
 
 def _require_torch(framework: str) -> None:

@@ -1,12 +1,13 @@
 """A state's features back to observations."""
 
 import math
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from workbench.models import kernels
+from workbench.models import custom, kernels
 from workbench.models.encoders import DEPTH_MULTIPLES, SHRINK, canvas, rows_per_piece
 from workbench.models.layers import BlockLinear, DoubleConv, Layer, Linear, NormAct, mlp
 from workbench.models.observations import ImageKey, Observations, Packed, VectorKey
@@ -76,14 +77,15 @@ class DenseDecoder(nn.Module):
 class Decoder(nn.Module):
     """Maps (..., features) to tensors with the observation's structure, shapes and units."""
 
-    def __init__(self, observations: Observations, sizes: Architecture) -> None:
+    def __init__(self, observations: Observations, sizes: Architecture, own: custom.Factory | None = None) -> None:
         super().__init__()
         self.observations, self.features = observations, sizes.features
-        self.rows = rows_per_piece(observations, sizes)
+        self.rows = rows_per_piece(observations, sizes) if own is None else sys.maxsize
         self.scales = nn.ModuleList(Scale(key, sizes.gain) for key in observations.keys)
         images = ConvDecoder if sizes.image_net == "conv" else DenseDecoder
-        self.vectors = VectorDecoder(observations.vectors, sizes) if observations.vectors else None
-        self.images = images(observations.images, sizes) if observations.images else None
+        self.own = None if own is None else custom.build("decoder", own, dict(observations.shapes), sizes.features)
+        self.vectors = VectorDecoder(observations.vectors, sizes) if observations.vectors and own is None else None
+        self.images = images(observations.images, sizes) if observations.images and own is None else None
 
     def forward(self, features: Tensor) -> Any:
         return self.observations.unpack({scale.name: scale.inverse(out) for scale, out in self._outputs(features)})
@@ -102,5 +104,8 @@ class Decoder(nn.Module):
     def _outputs(self, features: Tensor) -> list[tuple[Any, Tensor]]:
         if features.shape[-1] != self.features:
             raise ValueError(f"Expected {self.features} features (deter, then the sample), got {features.shape[-1]}.")
-        outputs = [output for net in (self.vectors, self.images) if net is not None for output in net(features)]
+        if self.own is not None:
+            outputs = custom.decode(self.own, self.observations.shapes, features)
+        else:
+            outputs = [output for net in (self.vectors, self.images) if net is not None for output in net(features)]
         return list(zip(self.scales, outputs, strict=True))

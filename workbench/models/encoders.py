@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from workbench.models import kernels
+from workbench.models import custom, kernels
 from workbench.models.layers import Layer, PoolConv, keep_magnitude, mlp
 from workbench.models.observations import ImageKey, Observations, Packed
 from workbench.models.scaling import Scale
@@ -62,11 +62,16 @@ class DenseEncoder(nn.Module):
 class Encoder(nn.Module):
     """Maps an observation, with any leading batch axes, to (..., width) tokens: the vectors', then the images'."""
 
-    def __init__(self, observations: Observations, sizes: Architecture) -> None:
+    def __init__(self, observations: Observations, sizes: Architecture, own: custom.Factory | None = None) -> None:
         super().__init__()
         self.observations, self.rows = observations, rows_per_piece(observations, sizes)
         self.scales = nn.ModuleList(Scale(key, sizes.gain) for key in observations.keys)
-        self.width = 0
+        self.width, self.own = 0, None
+        if own is not None:
+            self.own, self.rows = custom.build("encoder", own, dict(observations.shapes)), sys.maxsize
+            with torch.no_grad():
+                self.width = self._tokens(*(torch.zeros(2, *key.shape) for key in observations.keys)).shape[-1]
+            return
         if observations.vectors:
             self.vectors = mlp(sum(key.shape[0] for key in observations.vectors), sizes.units, sizes.layers)
             self.width += sizes.units
@@ -86,6 +91,8 @@ class Encoder(nn.Module):
 
     def _tokens(self, *values: Tensor) -> Tensor:
         scaled = [scale(value) for scale, value in zip(self.scales, values, strict=True)]
+        if self.own is not None:
+            return custom.encode(self.own, self.observations.shapes, scaled)
         count = len(self.observations.vectors)
         vectors, images, parts = scaled[:count], scaled[count:], []
         if vectors:

@@ -140,6 +140,7 @@ class Observations:
             else:
                 raise ValueError(f"{name!r} is {leaf}, but an image must be a bounded Box with two to four axes.")
         self.keys: list[VectorKey | ImageKey] = [*self.vectors, *self.images]
+        self.shapes = {key.name: key.shape for key in self.keys}
         if not self.keys:
             raise ValueError(f"The observation space {space} has no Box or discrete key to learn from.")
 

@@ -1,7 +1,6 @@
 """Stepping environments with the agent, into replay."""
 
-from dataclasses import dataclass
-from typing import Any
+import warnings
 
 import gymnasium as gym
 import numpy as np
@@ -9,75 +8,65 @@ import torch
 
 from workbench.models.agent import Agent
 from workbench.models.distributions import Sampler
+from workbench.training.player import Game, Player
 from workbench.training.replay import Replay
 
 
-@dataclass
-class Game:
-    """The score as it is reported: unclipped, and over the whole game where a lost life ends an episode."""
-
-    score: float = 0.0
-    length: int = 0
-    over: bool = False
-
-    def add(self, reward: Any, terminated: bool, truncated: bool, info: dict[str, Any]) -> None:
-        self.score += np.asarray(info.get("raw_reward", reward)).item()
-        self.length += 1
-        self.over = bool(truncated or (terminated and info.get("game_over", True)))
-
-
 class Collector:
+    """The agent chooses actions for all environments in one batch, and they then take their steps in turn."""
+
     def __init__(self, envs: list[gym.Env], agent: Agent, replay: Replay, sampler: Sampler, seed: int) -> None:
-        self.envs, self.agent, self.replay, self.sampler, self.seed = envs, agent, replay, sampler, seed
+        self.agent, self.replay, self.sampler, self.seed = agent, replay, sampler, seed
+        self.players = [Player(env, agent) for env in envs]
         self.steps = 0  # actions sent to the environments
-        self.finished: list[Game] = []  # for the caller to take
-        self._state = agent.rssm.initial(len(envs))
-        self._action = torch.zeros(len(envs), agent.actions.width, device=agent.device)
-        self._games = [Game() for _ in envs]
-        self._seeded = [False] * len(envs)
-        self._running = [False] * len(envs)
+        self.turn = 0  # the environment that steps next
+        self.state = agent.rssm.initial(len(envs))
+        self.actions = torch.zeros(len(envs), agent.actions.width)
 
-    def step(self) -> None:
-        """Take one action in each environment. If anything raises, the next call starts new episodes."""
+    def step(self) -> Game | None:
+        """One step of one environment; gives the game that it finished, if any.
+
+        If anything raises, the episodes under way count as truncated, and the next call starts new ones.
+        """
         try:
-            self._step()
-        except BaseException:
-            self._games = [Game() for _ in self.envs]
-            self._seeded, self._running = [False] * len(self.envs), [False] * len(self.envs)
+            if self.players[0].recorded_only:
+                self._catch_up()
+            if self.turn == 0:
+                self._choose_actions()
+            player = self.players[self.turn]
+            self.replay.add(self.turn, player.step(self.actions[self.turn].numpy()))
+        except BaseException as error:
+            self._start_afresh()
+            if type(error) is ValueError:
+                raise ValueError(f"At step {self.steps}: {error}") from error
+            error.add_note(f"Training stopped at step {self.steps}. The weights are good, and it can go on.")
             raise
+        self.steps += 1
+        self.turn = (self.turn + 1) % len(self.players)
+        return player.game if player.game.over else None
 
-    def _step(self) -> None:
-        for stream, running in enumerate(self._running):
-            if not running:
-                self._reset(stream)
+    def _choose_actions(self) -> None:
+        for stream, player in enumerate(self.players):
+            if not player.in_episode:
+                # The step count keeps a run that had to start afresh from repeating its first episodes.
+                seed = np.random.SeedSequence([self.seed, stream, self.steps]).generate_state(1)[0] >> 1
+                self.replay.add(stream, player.reset(int(seed)))
         newest = self.replay.newest()
-        is_first = torch.from_numpy(self.replay.arrays["is_first"][newest])
-        packed = self.replay.observations(newest)
-        self._state, self._action = self.agent.act(self._state, packed, self._action, is_first, self.sampler)
-        self.replay.store_states(newest, self._state)
-        for stream, action in enumerate(self._action.numpy(force=True)):
-            observation, reward, terminated, truncated, info = self.envs[stream].step(self.agent.actions.to_env(action))
-            ended = bool(terminated or truncated)
-            self._add(stream, observation, reward, action=action, is_first=False, is_last=ended, is_terminal=terminated)
-            self.steps += 1
-            self._running[stream] = not ended
-            self._games[stream].add(reward, terminated, truncated, info)
-            if self._games[stream].over:
-                self.finished.append(self._games[stream])
-                self._games[stream] = Game()
+        is_first, packed = torch.from_numpy(self.replay.arrays["is_first"][newest]), self.replay.observations(newest)
+        self.state, actions = self.agent.act(self.state, packed, self.actions, is_first, self.sampler)
+        self.actions = actions.cpu()
+        self.replay.store_states(newest, self.state)
 
-    def _reset(self, stream: int) -> None:
-        # Only the first reset is seeded. The step count keeps a resumed run from repeating its first episodes.
-        seed = int(np.random.SeedSequence([self.seed, stream, self.steps]).generate_state(1)[0] >> 1)
-        observation, _ = self.envs[stream].reset(seed=None if self._seeded[stream] else seed)
-        self._add(stream, observation, 0.0, is_first=True)
-        self._seeded[stream] = self._running[stream] = True
+    def _catch_up(self) -> None:
+        if not all(player.catch_up() for player in self.players):
+            self._start_afresh()
+            warnings.warn(
+                "The environment did not repeat the episode that was under way when this run was saved, since it has "
+                "randomness or memory besides its np_random. That episode ends as truncated, and a new one starts.",
+                stacklevel=6,
+            )
 
-    def _add(self, stream: int, observation: Any, reward: Any, **step: Any) -> None:
-        try:
-            packed = self.agent.observations.pack(observation, batch=())
-            if np.size(reward) != 1 or not np.isfinite(number := np.asarray(reward, np.float32).item()):
-                raise ValueError(f"The reward is {reward}, not a finite number")
-        except ValueError as error:
-            raise ValueError(f"At step {self.steps}, the environment gave a bad value. {error}") from None
-        self.replay.add(stream, {name: value.numpy() for name, value in packed.items()}, {"reward": number, **step})
+    def _start_afresh(self) -> None:
+        self.turn = 0
+        for player in self.players:
+            player.forget()

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ import filelock
 
 FORMAT = 1
 INDEX, LOCK = "run.json", "run.lock"
-_DATA_FILE = re.compile(r"(state|metrics|frames)(-\d+)+\.(safetensors|json)")
+_SECTIONS = {"number", "env", "settings", "parts", "spaces", "changes", "counters", "collector", "replay", "files"}
+_DATA_FILE = re.compile(r"(state|metrics|steps|latents)(-\d+)+\.(safetensors|json)")
 
 
 class RunFolder:
@@ -27,13 +28,23 @@ class RunFolder:
     def has_moved_on(self) -> bool:
         return self._read_index() != self.index
 
+    def read_whole(self, reader: Callable[[], None]) -> None:
+        """Call `reader`, and again from the newer save if a writer has meanwhile removed a file that it needs."""
+        while True:
+            try:
+                return reader()
+            except FileNotFoundError as error:
+                if not self.has_moved_on():
+                    raise FileNotFoundError(f"{error.filename} is missing. Restore it from a copy.") from None
+                self.index = self._read_index()
+
     def check_usable(self) -> None:
         """Refuse a path that holds anything but a run, or what a first save left when it was cut short."""
         if self.index or not self.path.exists():
             return
         names = [path.name for path in self.path.iterdir()]
-        ours = LOCK in names and all(name in (LOCK, f"{INDEX}.new") or "-000001" in name for name in names)
-        if not ours and any(not name.startswith(".") and name != LOCK for name in names):
+        leftover = [name for name in names if _DATA_FILE.fullmatch(name) and "-000001" in name and LOCK in names]
+        if any(not name.startswith(".") and name not in (LOCK, f"{INDEX}.new", *leftover) for name in names):
             raise FileExistsError(f"{self.path} holds files but no {INDEX}. Choose a new or empty folder.")
 
     @contextlib.contextmanager
@@ -64,10 +75,15 @@ class RunFolder:
 
     def write(self, name: str, data: bytes) -> dict[str, int]:
         """Write a file to the disk, and give its entry for the index's `files`."""
-        with open(self.path / name, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+        try:
+            with open(self.path / name, "wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            self._remove_unlisted()
+            advice = "The previous save is whole, and the model is still in memory: save() again, or to another folder"
+            raise OSError(error.errno, f"{error.strerror}. {advice}", str(self.path / name)) from None
         return {name: zlib.crc32(data)}
 
     def commit(self, index: dict[str, Any]) -> None:
@@ -75,8 +91,17 @@ class RunFolder:
         self.write(f"{INDEX}.new", text.encode())
         os.replace(self.path / f"{INDEX}.new", self.path / INDEX)
         self.index = json.loads(text)
+        if os.name == "posix":  # the new index must be on the disk before the old one's files go
+            directory = os.open(self.path, os.O_RDONLY)
+            with contextlib.suppress(OSError):  # some network file systems cannot do this
+                os.fsync(directory)
+            os.close(directory)
+        self._remove_unlisted()
+
+    def _remove_unlisted(self) -> None:
+        listed = self._read_index().get("files", {})
         for path in self.path.iterdir():
-            if _DATA_FILE.fullmatch(path.name) and path.name not in self.index["files"]:
+            if _DATA_FILE.fullmatch(path.name) and path.name not in listed:
                 path.unlink()
 
     def _read_index(self) -> dict[str, Any]:
@@ -84,6 +109,8 @@ class RunFolder:
         try:
             index = json.loads(path.read_bytes())
             newer = index["format"] > FORMAT
+            if not newer and (missing := _SECTIONS - index.keys()):
+                raise KeyError(*missing)
         except FileNotFoundError:
             return {}
         except (ValueError, LookupError, TypeError) as error:

@@ -34,8 +34,14 @@ class Learner:
 
     @torch.enable_grad()
     def propose(self, batch: Batch) -> Update:
-        losses = compute_losses(self.agent, batch, self.settings, self.sampler)
-        gradients = torch.autograd.grad(losses.total, self.optimizer.weights)
+        try:
+            for part in self.agent.own_parts:
+                part.train()
+            losses = compute_losses(self.agent, batch, self.settings, self.sampler)
+        finally:
+            for part in self.agent.own_parts:
+                part.eval()
+        gradients = torch.autograd.grad(losses.total, self.optimizer.weights, materialize_grads=True)
         return Update(losses, gradients, norms_of(gradients))
 
     @torch.no_grad()

@@ -14,8 +14,8 @@ from workbench.models.agent import Agent
 from workbench.models.distributions import Sampler
 from workbench.models.observations import Packed
 from workbench.models.rssm import State
-from workbench.training.collector import Game
 from workbench.training.episode import Episode, lengths, time_first
+from workbench.training.player import Game
 
 CHUNK = 256  # steps encoded or decoded at a time, which bounds the memory that a long episode takes
 SETTLING_STEPS = 20  # left out of the relative error: the state knows little at first, and games open with a pause

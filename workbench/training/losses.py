@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from workbench.models import custom
 from workbench.models.agent import Agent
 from workbench.models.distributions import Sampler, kl, latent_probs
 from workbench.models.rssm import State
@@ -43,6 +44,8 @@ def compute_losses(agent: Agent, batch: Batch, settings: Settings, sampler: Samp
     states, logits = agent.rssm.observe(batch.start, tokens, batch.action, batch.is_first, sampler)
     discount = settings.discount * ~batch.is_terminal
     terms = world_model_losses(agent, batch, states, logits, discount, settings)
+    if agent.extra_loss is not None:
+        terms |= custom.extra_losses(agent.extra_loss, states.features, batch)
 
     recent = slice(-(settings.imagine_last or 0), None)  # in the paper, all T steps
     starts = states.at(recent)

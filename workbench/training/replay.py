@@ -16,6 +16,7 @@ from workbench.training.settings import Settings
 
 GIB = 2**30
 DEFAULT_BYTES, DEFAULT_STEPS = 4 * GIB, 5_000_000  # without `replay_size`, whichever is reached first
+REWRITTEN = ("deter", "stoch", "is_last")  # the fields that can change after a step is added
 
 
 class Batch(NamedTuple):
@@ -51,7 +52,8 @@ class Replay:
         }
         step_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in fields.values())
         steps = settings.replay_size or min(DEFAULT_STEPS, DEFAULT_BYTES // step_bytes)
-        self.capacity, self.nbytes = steps // settings.envs, steps * step_bytes
+        self.capacity = steps // settings.envs
+        self.nbytes = self.capacity * settings.envs * step_bytes
         if settings.replay_size and self.nbytes > (memory := psutil.virtual_memory().total):
             raise MemoryError(
                 f"replay_size={steps:,} needs {self.nbytes / GIB:.1f} GiB and this machine has {memory / GIB:.1f} GiB. "
@@ -68,6 +70,8 @@ class Replay:
         }
         self.added = np.zeros(settings.envs, np.int64)  # steps ever added, per stream
         self.fresh = np.zeros(settings.envs, np.int64)  # the first step that no batch has held yet
+        self.clock = 0  # counts writes
+        self.written = np.zeros((settings.envs, self.capacity), np.int64)  # the clock at each step's latest write
         self.random = np.random.default_rng(seed)
 
     @property
@@ -82,18 +86,16 @@ class Replay:
     def newest(self) -> Slots:
         return np.arange(len(self.added)), (self.added - 1) % self.capacity
 
-    def add(self, stream: int, observation: Mapping[str, Any], step: Mapping[str, Any]) -> None:
-        """Copy one step in. Its latent state follows through `store_states`."""
+    def add(self, stream: int, step: Mapping[str, Any]) -> None:
+        """Copy one step in. A field that it lacks is zero; its latent state follows through `store_states`."""
         if step["is_first"] and self.added[stream]:  # an episode that was cut short counts as truncated
-            self.arrays["is_last"][stream, (self.added[stream] - 1) % self.capacity] = True
-        values = {**step, **{f"obs/{name}": value for name, value in observation.items()}}
-        for name, array in self.arrays.items():
-            array[stream, self.added[stream] % self.capacity] = values.get(name, 0)
+            self._write((stream, (self.added[stream] - 1) % self.capacity), {"is_last": True})
+        self._write((stream, self.added[stream] % self.capacity), {name: step.get(name, 0) for name in self.arrays})
         self.added[stream] += 1
 
     def store_states(self, slots: Slots, states: State) -> None:
-        self.arrays["deter"][slots] = states.deter.numpy(force=True)
-        self.arrays["stoch"][slots] = states.stoch.unflatten(-1, (-1, self.classes)).argmax(-1).numpy(force=True)
+        classes = states.stoch.detach().unflatten(-1, (-1, self.classes)).argmax(-1)
+        self._write(slots, {"deter": states.deter.numpy(force=True), "stoch": classes.numpy(force=True)})
 
     def observations(self, slots: Slots) -> Packed:
         return {name: self._read(f"obs/{name}", slots) for name in self.keys}
@@ -121,6 +123,12 @@ class Replay:
         stoch = torch.nn.functional.one_hot(self._read("stoch", before).long(), self.classes).flatten(-2).float()
         steps = {name: self._read(name, slots) for name in ("action", "reward", "is_first", "is_last", "is_terminal")}
         return Batch(self.observations(slots), **steps, start=State(self._read("deter", before), stoch)), slots
+
+    def _write(self, slots: Slots, values: Mapping[str, Any]) -> None:
+        self.clock += 1
+        self.written[slots] = self.clock
+        for name, value in values.items():
+            self.arrays[name][slots] = value
 
     def _read(self, name: str, slots: Slots) -> Tensor:
         return torch.from_numpy(self.arrays[name][slots]).to(self.device)

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 
 from workbench.models.catalog import DreamerV3Catalog
+from workbench.models.custom import Factory
 from workbench.models.distributions import Sampler
+from workbench.naming import check_names
 from workbench.training.collector import Collector
 from workbench.training.learner import Learner
 from workbench.training.memory import keep_freed_memory
@@ -21,6 +23,7 @@ CALIBRATION_STEPS = 1000
 
 
 def choose_device(name: str) -> torch.device:
+    check_names("device", [name.partition(":")[0]], ("auto", "cpu", "cuda"), {"gpu": "cuda"})
     device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ValueError(f"device={name!r} was asked for, but PyTorch finds no CUDA device here. Use device='cpu'.")
@@ -28,14 +31,15 @@ def choose_device(name: str) -> torch.device:
 
 
 class Trainer:
-    def __init__(self, envs: list[gym.Env], settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, envs: list[gym.Env], settings: Settings, **parts: Factory) -> None:
+        """`parts` are the user's own, for `DreamerV3Catalog.build_agent`."""
+        self.settings, self.parts = settings, list(parts)
         device = choose_device(settings.device)
         weight_seed, sample_seed, replay_seed = np.random.SeedSequence(settings.seed).generate_state(3).tolist()
         catalog = DreamerV3Catalog(envs[0].observation_space, envs[0].action_space, settings.model_config())
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(weight_seed)
-            self.agent = catalog.build_agent().to(device)
+            self.agent = catalog.build_agent("torch", **parts).to(device)
         self.sampler = Sampler(sample_seed, device)
         self.learner = Learner(self.agent, settings, self.sampler)
         self.replay = Replay(self.agent, settings, replay_seed)
@@ -44,6 +48,7 @@ class Trainer:
         self.seconds = 0.0
         self.owed = 0.0  # replayed steps that `train_ratio` asks for and no update has covered yet
         self.rows: list[dict[str, Any]] = []  # the metrics
+        self.changes: list[dict[str, Any]] = []  # to the settings, as the run was loaded again
         self._unlogged: list[dict[str, float]] = []
 
     @property
@@ -66,7 +71,7 @@ class Trainer:
         return f"{self.steps:,} steps, {self.updates:,} updates" + (f", score {np.mean(scores):.1f}" if scores else "")
 
     def advance(self) -> None:
-        """One update if one is due, else one step of each environment."""
+        """One update if one is due, else one step of one environment."""
         started = time.perf_counter()
         try:
             self._update() if self.update_due else self._collect()
@@ -74,17 +79,16 @@ class Trainer:
             self.seconds += time.perf_counter() - started
 
     def _collect(self) -> None:
-        self.collector.step()
+        game = self.collector.step()
         if self._ready:
-            self.owed += self.settings.train_ratio * self.settings.envs
-        while self.collector.finished:
-            game = self.collector.finished.pop(0)
+            self.owed += self.settings.train_ratio
+        if game is not None:
             self._log({"score": game.score, "length": game.length})
 
     def _update(self) -> None:
         if self.agent.device.type == "cpu":
             keep_freed_memory()
-        if not self.updates:
+        if not self.updates and self.settings.gain:
             streams, positions = self.replay.slots(self.replay.oldest, self.replay.added)
             spread = slice(None, None, max(1, len(streams) // CALIBRATION_STEPS))
             self.agent.calibrate(self.replay.observations((streams[spread], positions[spread])))
