@@ -90,7 +90,9 @@ def test_atari_defaults_and_options():
     assert env.ale.getFloat("repeat_action_probability") == 0.25
 
 
-@pytest.mark.parametrize(("option", "fix"), [({"frameskip": 2}, "frame_skip"), ({"obs_type": "ram"}, "grayscale_obs")])
+@pytest.mark.parametrize(
+    ("option", "fix"), [({"frameskip": 2}, "frame_skip"), ({"obs_type": "grayscale"}, "grayscale_obs")]
+)
 def test_options_that_the_wrapper_would_override_are_refused(option, fix):
     with pytest.raises(ValueError, match=fix):
         make_env("pong", **option)

@@ -7,14 +7,16 @@ import ale_py
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from workbench.envs.families import FAMILIES, register_family
+
 gym.register_envs(ale_py)
 
 
 def resolve_name(name: str) -> str:
     """The registered id that `name` means: `ms_pacman` gives `ALE/MsPacman-v5`, and `cartpole` `CartPole-v1`.
 
-    Case, spaces and punctuation do not matter, and the namespace and version may be left out. Nothing is imported,
-    so a name read from a file cannot run code.
+    Case, spaces and punctuation do not matter, and the namespace and version may be left out. Only the packages of
+    `FAMILIES` are ever imported, so a name read from a file cannot choose code to run.
     """
     if not isinstance(name, str):
         raise TypeError(f"An environment name must be a string such as 'CartPole-v1', got {name!r}.")
@@ -22,17 +24,13 @@ def resolve_name(name: str) -> str:
     if ":" in name:
         module, _, rest = name.partition(":")
         raise ValueError(f"{name!r} names a module. Run `import {module}` first, then use the name {rest!r}.")
+    for family in FAMILIES:
+        if _plain(name).startswith(family) and not _matching(name):
+            register_family(family, name)
     if name in gym.registry:
         return name
 
-    namespace, title, version = _split(name)
-    specs = [
-        spec
-        for spec in list(gym.registry.values())
-        if _plain(spec.name) == title
-        and namespace in (None, _plain(spec.namespace or ""))
-        and version in (None, spec.version)
-    ]
+    specs = _matching(name)
     if not specs:
         near = near_names(name)
         hint = f" Did you mean {', '.join(near)}?" if near else ""
@@ -64,6 +62,17 @@ def current_specs() -> list[EnvSpec]:
 
 def is_atari(env_id: str) -> bool:
     return gym.registry[env_id].entry_point in ("ale_py.env:AtariEnv", "ale_py:AtariEnv", ale_py.AtariEnv)
+
+
+def _matching(name: str) -> list[EnvSpec]:
+    namespace, title, version = _split(name)
+    return [
+        spec
+        for spec in list(gym.registry.values())
+        if _plain(spec.name) == title
+        and namespace in (None, _plain(spec.namespace or ""))
+        and version in (None, spec.version)
+    ]
 
 
 def _split(name: str) -> tuple[str | None, str, int | None]:

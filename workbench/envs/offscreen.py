@@ -17,7 +17,7 @@ def render_offscreen(env: gym.Env) -> Any:
     display. So it starts with dummy drivers, and is shut again to leave later windows working.
     """
     with _lock:
-        if "pygame" in sys.modules and sys.modules["pygame"].display.get_init():
+        if sys.modules.get("pygame") and sys.modules["pygame"].display.get_init():
             return env.render()
         unset = [name for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER") if name not in os.environ]
         os.environ.update(dict.fromkeys(unset, "dummy"))
@@ -26,5 +26,5 @@ def render_offscreen(env: gym.Env) -> Any:
         finally:
             for name in unset:
                 del os.environ[name]
-            if "pygame" in sys.modules:
+            if sys.modules.get("pygame"):
                 sys.modules["pygame"].display.quit()
