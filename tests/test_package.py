@@ -35,5 +35,12 @@ def test_installs_and_trains_outside_the_checkout_without_jupyter(source, tmp_pa
         pytest.skip("this copy is not a git checkout")
     site = tmp_path / "site"
     python("-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, package)
-    output = python("-c", TRAIN, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)})
+    installed = os.environ | {"PYTHONPATH": str(site)}
+    output = python("-c", TRAIN, cwd=tmp_path, env=installed)
     assert output.strip() == f"{site / 'workbench' / '__init__.py'} 2"
+    if source == "wheel":
+        assert "evaluate" in python(site / "bin" / "workbench", "--help", cwd=tmp_path, env=installed)
+        python("-m", "workbench", "lab", "--", "--version", cwd=tmp_path, env=installed)
+        notebooks = sorted(path.name for path in ROOT.glob("notebooks/*.ipynb"))
+        for folder in site / "workbench", tmp_path:
+            assert sorted(path.name for path in folder.glob("notebooks/*")) == notebooks
