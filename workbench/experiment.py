@@ -244,7 +244,7 @@ class Experiment:
                 cleanup.enter_context(self._folder.writing())
                 _training_in[self._folder.path] = self
                 cleanup.callback(_training_in.pop, self._folder.path)
-                cleanup.callback(self.save)
+                cleanup.callback(lambda: self.steps and self.save())  # a run that never began claims no folder
             cleanup.callback(self._trainer.log_updates)
             yield
 

@@ -40,7 +40,7 @@ class Architecture:
 
 
 SIZES = {
-    "quick": Architecture(deter=128, hidden=64, classes=8, depth=4, units=64, stoch=16, layers=2),
+    "quick": Architecture(deter=128, hidden=64, classes=8, depth=4, units=64, stoch=16, layers=1),
     "quick_pixels": Architecture(deter=128, hidden=128, classes=16, depth=4, units=128, stoch=32, layers=1),
     # The paper's names.   deter, hidden, classes, depth, units
     "1m": Architecture(512, 64, 4, 4, 64),
