@@ -12,8 +12,7 @@ EVERY_SECONDS = 30
 
 
 def status(exp: Experiment) -> str:
-    scores = exp.metrics["score"].dropna().tail(5)
-    return f"{exp.steps:,} steps, {exp.updates:,} updates" + (f", score {scores.mean():.1f}" if len(scores) else "")
+    return exp._trainer.status()
 
 
 def now_and_then(reports: list[Callable[[], object]]) -> Callable[[], None]:

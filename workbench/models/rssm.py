@@ -135,7 +135,7 @@ class RSSM(nn.Module):
     ) -> tuple[Tensor, ...]:
         """The same values and gradients as `_scan`, sooner on a CPU: see `adjoint`."""
         with torch.inference_mode():
-            deter, sample, _ = self._scan(state, sampler, tokens, actions, keep)
+            deter, sample, _ = self._scan(state, sampler, tokens.detach(), actions.detach(), keep)
         before = State(
             *(torch.cat([first[None], x[:-1]]) * keep for first, x in zip(state, (deter, sample), strict=True))
         )

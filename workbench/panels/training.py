@@ -149,7 +149,7 @@ class TrainingPanel(Panel):
             curve("Score", "score"),
             curve("Reconstruction loss", "decoder"),
             curve("Dynamics loss", "loss/dyn"),
-            charts.Chart("Relative error (1: only the mean)", np.array(list(self._errors)), errors),
+            charts.Chart("Relative error", np.array(list(self._errors)), errors),
         ]
 
     def _totals(self) -> str:
