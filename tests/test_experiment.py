@@ -144,3 +144,30 @@ def test_other_mistakes_name_the_fix():
         tiny().train()
     with pytest.raises(ValueError, match="no folder"):
         tiny().save()
+
+
+def test_a_second_interrupt_leaves_no_update_half_applied(tmp_path, monkeypatch):
+    exp = trained(folder=tmp_path)
+    optimizer = exp._trainer.learner.optimizer
+    correction = optimizer._correction  # called twice in the middle of a step
+    monkeypatch.setattr(optimizer, "_correction", lambda beta: signal.raise_signal(signal.SIGINT) or correction(beta))
+    with pytest.raises(KeyboardInterrupt):
+        exp.train(updates=50)
+    assert same_weights(wb.Experiment.load(tmp_path), trained(updates=6))
+
+
+def test_a_frozen_part_stays_as_it_is():
+    exp = trained()
+    exp.agent.rssm.requires_grad_(False)
+    before = {name: weight.clone() for name, weight in exp.agent.named_parameters()}
+    exp.train(updates=2)
+    moved = {name.split(".")[0] for name, weight in exp.agent.named_parameters() if not weight.equal(before[name])}
+    assert "rssm" not in moved and {"encoder", "decoder", "actor"} <= moved
+
+
+def test_other_environments_info_does_not_change_scores():
+    class Chatty(gym.Wrapper):
+        def step(self, action):
+            return *self.env.step(action)[:4], {"game_over": False, "raw_reward": 0.0}
+
+    assert tiny(lambda: Chatty(gym.make("CartPole-v1"))).evaluate(2).tolist() == tiny().evaluate(2).tolist()

@@ -108,7 +108,7 @@ def evaluate(
         modules: Import a module of yours that registers the environment.
     """
     _import(modules)
-    with Experiment.load(folder) as exp:
+    with Experiment.load(folder, replay=False) as exp:
         returns = exp.evaluate(episodes, seed, max_steps=max_steps)
     print(*returns, sep="\n", flush=True)
     print(f"Mean of {len(returns)} games: {returns.mean():g}", file=sys.stderr)

@@ -1,7 +1,6 @@
 """The one object that a notebook holds."""
 
 import contextlib
-import json
 import math
 import os
 import threading
@@ -68,18 +67,17 @@ class Experiment:
         def choose(space: gym.Space) -> Settings:
             return preset_settings(preset, bool(Observations(space, kinds).images)).replace(changes)
 
-        if folder is not None and (earlier := _training_in.get(RunFolder(folder).path)):
-            earlier.stop()  # the cell that made it is being run again
         options = {**(env_options or {}), **({"pixels": True} if pixels else {})}
         parts = {"encoder": encoder, "decoder": decoder, "extra_loss": extra_loss}
-        self._open(env, options, folder, choose, parts, ("env", "settings", "parts", "spaces"))
+        self._open(env, options, folder, choose, parts, take_over=True)
 
     @classmethod
-    def load(cls, folder: Folder, env: Env | None = None, **changes: Any) -> Self:
+    def load(cls, folder: Folder, env: Env | None = None, *, replay: bool = True, **changes: Any) -> Self:
         """Open a saved run, to look at or to train further. `env` is needed if the run's was a function.
 
         `changes` are new values for settings; those that shaped the weights or replay are refused. A run with
-        your own `encoder`, `decoder` or `extra_loss` needs them again here.
+        your own `encoder`, `decoder` or `extra_loss` needs them again here. With `replay=False`, this is a copy
+        that has an empty replay and no folder.
         """
         index = RunFolder(folder).index
         if not index:
@@ -90,14 +88,20 @@ class Experiment:
         if missing := [f"{name}=..." for name in index["parts"] if parts.get(name) is None]:
             raise ValueError(f"This run has parts of your own. Pass them again: load(folder, {', '.join(missing)}).")
         saved = Settings().replace(index["settings"])
-        settings = saved.replace(changes)
-        if fixed := [name for name in FIXED if getattr(settings, name) != getattr(saved, name)]:
-            raise ValueError(f"A saved run cannot change {', '.join(fixed)}. Start a new experiment for that.")
-        same_env = env is None or (isinstance(env, str) and resolve_name(env) == index["env"]["name"])
+        settings = saved.replace(changes if replay else {"replay_size": None, **changes})
+        fixed = [name for name in FIXED if name != "replay_size" or (replay and index["replay"])]
+        if refused := [name for name in fixed if getattr(settings, name) != getattr(saved, name)]:
+            raise ValueError(f"A saved run cannot change {', '.join(refused)}. Start a new experiment for that.")
+        name, options = index["env"]["name"], index["env"]["options"]
+        if name is not None and isinstance(env, str) and resolve_name(env) != name:
+            raise ValueError(f"This run is of {name}, not {env}. Leave env out, or start a new experiment.")
         self = cls.__new__(cls)
-        options = index["env"]["options"] if same_env else None
-        env = index["env"]["name"] if env is None else env
-        self._open(env, options, folder, lambda _: settings, parts, ("parts", "spaces"))
+        env = name if env is None else env
+        self._open(env, options if isinstance(env, str) else {}, folder, lambda _: settings, parts, replay=replay)
+        if name is not None:  # a function that stands in for it leaves the record as it is
+            self._source = index["env"]
+        if not replay:
+            self._folder = None
         return self
 
     def _open(
@@ -107,7 +111,8 @@ class Experiment:
         folder: Folder | None,
         choose_settings: Callable[[gym.Space], Settings],
         parts: Mapping[str, Factory | None],
-        must_match: tuple[str, ...],
+        take_over: bool = False,
+        replay: bool = True,
     ) -> None:
         if isinstance(env, gym.Env) or not (isinstance(env, str) or callable(env)):
             raise TypeError(f"env must be a name or a function that makes a new environment, not {env!r}.")
@@ -117,6 +122,8 @@ class Experiment:
             )
         self._env = resolve_name(env) if isinstance(env, str) else env
         self._options = dict(options or {})
+        self._source = {"name": self._env if isinstance(self._env, str) else None, "options": self._options}
+        self._copies: dict[Path, RunFolder] = {}
         self._stopping, self._busy = threading.Event(), threading.RLock()
         self._training: threading.Thread | None = None
         self._envs: list[gym.Env] = []
@@ -127,28 +134,26 @@ class Experiment:
             self._folder = None if folder is None else RunFolder(folder)
             self._trainer = Trainer(list(self._envs), settings, **{k: v for k, v in parts.items() if v is not None})
             if self._folder is not None:
-                self._resume(self._folder, must_match)
+                self._resume(self._folder, take_over, replay)
         except BaseException:
             self.close()
             raise
 
-    def _resume(self, folder: RunFolder, must_match: tuple[str, ...]) -> None:
+    def _resume(self, folder: RunFolder, take_over: bool, replay: bool) -> None:
+        """With `take_over`, this must be the very same run, and it stops an earlier experiment that trains there."""
+        earlier = _training_in.get(folder.path) if take_over else None
+        ours, theirs = self._described(), folder.index if earlier is None else earlier._described()
+        if theirs:
+            checkpoints.check_same(ours if take_over else {k: ours[k] for k in ("parts", "spaces")}, theirs, folder)
+        if earlier is not None:  # the cell that made it is being run again
+            earlier.stop()
+            self._folder = folder = RunFolder(folder.path)
         folder.check_usable()
-        ours = {"env": self._source()} | checkpoints.describe(self._trainer)
-        if not folder.index:
-            return
-        differences = [
-            f"\n  {name} ({part}): saved {folder.index[part].get(name)!r}, now {ours[part].get(name)!r}"
-            for part in must_match
-            for name in ours[part] | folder.index[part]
-            if folder.index[part].get(name) != ours[part].get(name)
-        ]
-        if differences:
-            raise ValueError(
-                f"{folder.path} holds a different run:{''.join(differences)}\n"
-                "Choose another folder, or change a setting of that run with Experiment.load(folder, lr=...)."
-            )
-        folder.read_whole(lambda: checkpoints.restore(self._trainer, folder))
+        if folder.index:
+            folder.read_whole(lambda: checkpoints.restore(self._trainer, folder, replay))
+
+    def _described(self) -> dict[str, Any]:
+        return checkpoints.describe(self._trainer, self._source)
 
     # What there is so far.
 
@@ -208,7 +213,7 @@ class Experiment:
         if not self._envs:
             raise RuntimeError("This experiment is closed. Make a new one, or load it from its folder.")
         budget = loop.Budget(self._trainer, seconds=seconds, steps=steps, updates=updates)
-        with self._exclusively(), loop.deferred_interrupt(self._stopping), self._saving_at_the_end():
+        with self._exclusively(), loop.deferred_interrupt(self._stopping, self._trainer), self._saving_at_the_end():
             saved = time.monotonic()
             for _ in loop.turns(budget, self._stopping, progress):
                 self._trainer.advance()
@@ -244,9 +249,12 @@ class Experiment:
                 cleanup.enter_context(self._folder.writing())
                 _training_in[self._folder.path] = self
                 cleanup.callback(_training_in.pop, self._folder.path)
-                cleanup.callback(lambda: self.steps and self.save())  # a run that never began claims no folder
-            cleanup.callback(self._trainer.log_updates)
-            yield
+            try:
+                yield
+            finally:
+                self._trainer.log_updates()
+                if self._folder is not None and self.steps:  # a run that never began claims no folder
+                    self.save()
 
     # Looking. None of this changes what training does next.
 
@@ -269,7 +277,7 @@ class Experiment:
 
     def reconstruct(self, episode: Episode, seed: int = 0) -> Any:
         """What the model makes of each observation, like `episode.observations` in structure, dtype and units."""
-        return looking.reconstruct(self.agent, episode, _whole("seed", seed, 0))
+        return looking.reconstruct(self.agent, _episode(episode), _whole("seed", seed, 0))
 
     def imagine(
         self, episode: Episode, start: int = 20, steps: int | None = None, actions: Any = None, seed: int = 0
@@ -279,12 +287,13 @@ class Experiment:
         The result begins with the reconstruction of step `start`. Without `actions`, the agent chooses them.
         """
         steps = None if steps is None else _whole("steps", steps, 1)
-        return looking.imagine(self.agent, episode, _whole("start", start, 0), steps, actions, _whole("seed", seed, 0))
+        start, seed = _whole("start", start, 0), _whole("seed", seed, 0)
+        return looking.imagine(self.agent, _episode(episode), start, steps, actions, seed)
 
     # Keeping.
 
     def save(self, folder: Folder | None = None, *, replay: bool = True) -> None:
-        """Save to the experiment's folder, or write a copy to a new `folder`, if you like without `replay`."""
+        """Save to the experiment's folder, or write or update a copy in `folder`, if you like without `replay`."""
         target = self._folder if folder is None else RunFolder(folder)
         if target is None:
             raise ValueError("This experiment has no folder. Give one: save('runs/name').")
@@ -292,12 +301,14 @@ class Experiment:
             target = self._folder
             if not replay:
                 raise ValueError("That would delete this run's replay. Save a copy: save('runs/copy', replay=False).")
-        elif target.index:
-            raise FileExistsError(f"{target.path} holds a run already. Choose a new folder.")
+        elif target.index and target.path not in self._copies:
+            raise FileExistsError(f"{target.path} holds another run. Choose a new folder.")
+        else:
+            target = self._copies.setdefault(target.path, target)
         if self._training not in (None, threading.current_thread()):
             raise RuntimeError("This experiment is training in another thread. Press Stop, or call stop(), first.")
         with self._busy, target.writing():
-            checkpoints.save(self._trainer, target, self._source(), replay)
+            checkpoints.save(self._trainer, target, self._source, replay)
 
     def close(self) -> None:
         """Stop training and close the environments. The model can still be looked at and saved."""
@@ -319,13 +330,12 @@ class Experiment:
             raise ValueError("The env function returned the same environment twice. It must make a new one each time.")
         return env
 
-    def _source(self) -> dict[str, Any]:
-        try:
-            options = json.loads(json.dumps(self._options))
-        except TypeError as error:
-            raise TypeError(f"env_options cannot be saved ({error}). Pass a function as env instead.") from None
-        return {"name": self._env if isinstance(self._env, str) else None, "options": options}
-
 
 def _whole(name: str, value: Any, least: int) -> int:
     return checked_number(name, value, int, (least, math.inf))
+
+
+def _episode(value: Any) -> Episode:
+    if not isinstance(value, Episode):
+        raise TypeError(f"Expected an Episode, from record() or Episode(...), not {type(value).__name__}.")
+    return value

@@ -64,6 +64,7 @@ def test_only_torch(part):
         (spaces.Box(0, 1, (64, 64, 3)), True, False),
         (spaces.Box(0, 1, (5, 5, 5)), False, False),
         (spaces.Box(0, 1, (10, 6)), False, False),
+        (spaces.Box(-1e3, 1e3, (20, 16)), False, False),
         (spaces.Dict(camera=image(64, 64, 3), joints=VECTOR), True, False),
     ],
 )
@@ -136,3 +137,18 @@ def test_initial_weights():
         if not name.endswith("weight"):
             assert (weight == name.endswith("scale")).all()
     torch.testing.assert_close(agent.slow_critic.state_dict(), agent.critic.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "seen"),
+    [((7, 7, 20), (7, 7, 20)), ((20, 7, 7), (7, 7, 20)), ((3, 3, 64, 48), (64, 48, 9)), ((210, 160, 3), (210, 160, 3))],
+)
+def test_which_axes_are_height_and_width(shape, seen):
+    assert catalog(image(*shape)).build_encoder().observations.shapes == {"observation": seen}
+
+
+def test_images_in_the_wrong_units_do_not_pass_silently():
+    with pytest.warns(UserWarning, match="'observation' is clipped"):
+        catalog(spaces.Box(0, 1, (16, 16))).build_encoder()(np.full((16, 16), 200.0))
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        catalog(image(16, 16)).build_encoder()(np.full((16, 16), 0.5))

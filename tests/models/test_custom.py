@@ -80,3 +80,11 @@ class Returns(nn.Module):
 def test_a_wrong_part_is_told_what_is_expected(parts, message):
     with pytest.raises((TypeError, ValueError), match=message):
         trained(**parts)
+
+
+def test_a_refused_update_leaves_a_batch_norm_alone():
+    exp = trained(encoder=Encoder)
+    exp.agent.encoder.own.net[0].register_forward_hook(lambda layer, _, out: out * torch.nan if layer.training else out)
+    with pytest.raises(FloatingPointError):
+        exp.train(updates=1)
+    assert same_weights(exp, trained(encoder=Encoder))

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -170,6 +171,9 @@ def test_one_writer_many_readers_and_a_rerun_takes_over(tmp_path):
     try:
         with pytest.raises(RuntimeError, match="Another experiment is writing"):
             wb.Experiment.load(tmp_path).train(updates=1)
+        with pytest.raises(ValueError, match="different run"):
+            tiny(folder=tmp_path, lr=0.5)
+        assert thread.is_alive()
         again = tiny(folder=tmp_path)
         assert (again.steps, again.updates) == (exp.steps, exp.updates)
         again.train(updates=1)
@@ -186,7 +190,39 @@ def test_load_changes_what_can_change(tmp_path):
     with pytest.raises(ValueError, match="cannot change deter"):
         wb.Experiment.load(tmp_path, deter=64)
     with pytest.raises(ValueError, match=r"saved 'vector float32 \[4\]', now 'vector float32 \[6\]'"):
-        wb.Experiment.load(tmp_path, env="Acrobot-v1")
+        wb.Experiment.load(tmp_path, env=lambda: gym.make("Acrobot-v1"))
+    with pytest.raises(ValueError, match="of CartPole-v1, not CartPole-v0"):
+        wb.Experiment.load(tmp_path, env="CartPole-v0")
+    wb.Experiment.load(tmp_path, env=lambda: gym.make("CartPole-v1")).train(updates=1)
+    assert wb.Experiment.load(tmp_path).updates == 6
+
+
+def test_other_action_bounds_are_another_run(tmp_path):
+    trained(lambda: gym.make("Pendulum-v1"), folder=tmp_path)
+    with pytest.raises(ValueError, match=r"from \[-2.0\] to \[2.0\]', now .* from \[0.0\]"):
+        tiny(lambda: gym.wrappers.RescaleAction(gym.make("Pendulum-v1"), np.float32(0), np.float32(1)), folder=tmp_path)
+
+
+def test_deleted_files_are_written_again_and_the_weights_open_without_them(tmp_path):
+    exp = trained(folder=tmp_path / "run")
+    next(tmp_path.glob("run/steps*")).unlink()
+    with pytest.raises(FileNotFoundError, match="steps-.*replay=False"):
+        wb.Experiment.load(tmp_path / "run")
+    copy = wb.Experiment.load(tmp_path / "run", replay=False, replay_size=100)
+    assert same_weights(copy, exp)
+    copy.train(updates=1)  # has no folder, so it cannot overwrite the run
+    for damage in lambda: None, lambda: shutil.rmtree(tmp_path / "run"):
+        damage()
+        exp.save()
+        assert wb.Experiment.load(tmp_path / "run")._trainer.replay.added == exp._trainer.replay.added
+
+
+def test_nan_never_replaces_a_save(tmp_path):
+    exp = trained(folder=tmp_path)
+    exp.agent.critic.out.bias.data[0] = np.nan
+    with pytest.raises(FloatingPointError):
+        exp.train(updates=1)
+    assert same_weights(wb.Experiment.load(tmp_path), trained())
 
 
 def test_a_copy_without_replay(tmp_path):
@@ -195,7 +231,9 @@ def test_a_copy_without_replay(tmp_path):
     with pytest.raises(ValueError, match="env="):
         wb.Experiment.load(tmp_path)
     with pytest.raises(FileExistsError):
-        exp.save(tmp_path)
+        tiny().save(tmp_path)
+    exp.train(updates=1)
+    exp.save(tmp_path, replay=False)
     loaded = wb.Experiment.load(tmp_path, nested_pendulum)
     assert same_weights(loaded, exp) and not list(tmp_path.glob("steps*"))
     loaded.train(updates=2)

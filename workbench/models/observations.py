@@ -5,6 +5,7 @@ everything else as the float32 vector that `flatten` makes of it.
 """
 
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +22,7 @@ from workbench.spaces import flatdim, flatten, unflatten
 
 Packed = dict[str, Tensor]
 SMALLEST_FLOAT_IMAGE = 16  # a smaller grid of floats is more likely a table of features
+FLOAT_IMAGE_RANGES = [(0, 1), (-1, 1), (-0.5, 0.5), (0, 255)]
 
 
 @dataclass(frozen=True)
@@ -59,9 +61,9 @@ class ImageKey:
 
     @cached_property
     def axes(self) -> tuple[int, int]:
-        """Height and width, counted from the end: the neighbouring axes that span most. The rest are channels."""
+        """Height and width, counted from the end: a square pair of neighbouring axes, else the pair that spans most."""
         shape = self.space.shape
-        height = max(range(-len(shape), -1), key=lambda axis: shape[axis] * shape[axis + 1])
+        height = max(range(-len(shape), -1), key=lambda at: (shape[at] == shape[at + 1] > 4, shape[at] * shape[at + 1]))
         return height, height + 1
 
     @cached_property
@@ -79,7 +81,12 @@ class ImageKey:
         if image.shape[-rank:] != self.space.shape:
             raise ValueError(f"expected a shape that ends in {self.space.shape}, got {tuple(image.shape)}")
         if image.dtype != torch.uint8 or (low, high) != (0, 255):
-            image = ((_finite(image.float()) - low) * (255 / (high - low))).round().clamp(0, 255).byte()
+            levels = (_finite(image.float()) - low) * (255 / (high - low))
+            if self.space.dtype == np.uint8 and levels.frac().any() and levels.max() <= 1:
+                raise ValueError("its values lie between 0 and 1, but its space holds whole numbers up to 255")
+            if (levels - 127.5).abs().gt(130).any():
+                warnings.warn(f"The image {self.name!r} is clipped to its space's {low} to {high}.", stacklevel=1)
+            image = levels.round().clamp(0, 255).byte()
         return image.movedim(self.axes, (-rank, 1 - rank)).reshape(*image.shape[:-rank], *self.shape)
 
     def unpack(self, pixels: Tensor) -> Tensor:
@@ -113,7 +120,8 @@ def _kind(space: gym.Space) -> str:
         key = ImageKey("", (), space)
         if space.dtype == np.uint8 and key.range == (0, 255):
             return "image"
-        if min(key.shape[:2]) >= SMALLEST_FLOAT_IMAGE and (space.dtype.kind == "f" or key.range == (0, 255)):
+        ranges = FLOAT_IMAGE_RANGES if space.dtype.kind == "f" else [(0, 255)]
+        if min(key.shape[:2]) >= SMALLEST_FLOAT_IMAGE and key.range in ranges:
             return "image"
     return "vector"
 

@@ -20,28 +20,52 @@ from workbench.training.trainer import Trainer
 PACKAGES = ("dreamer-workbench", "torch", "numpy", "gymnasium", "ale-py")
 
 
-def describe(trainer: Trainer) -> dict[str, Any]:
-    """The settings, the user's own parts and the spaces, as JSON holds them. The device is not part of a run."""
+def describe(trainer: Trainer, env: dict[str, Any]) -> dict[str, Any]:
+    """What run this is, as JSON holds it. `env` has the environment's name and options. The device is left out."""
+    try:
+        env = json.loads(json.dumps(env))
+    except TypeError as error:
+        raise TypeError(f"env_options cannot be saved ({error}). Pass a function as env instead.") from None
     settings = {name: value for name, value in dataclasses.asdict(trainer.settings).items() if name != "device"}
     observations, actions = trainer.agent.observations, trainer.agent.actions
     spaces = {f"observation {key.name!r}": f"{key.kind} {_layout(key.space)}" for key in observations.keys}
-    spaces |= {f"action {name!r}": _layout(leaf) for name, (_, leaf) in nested.leaves(actions.space, "action").items()}
-    return {"settings": settings, "parts": dict.fromkeys(trainer.parts, "your own"), "spaces": spaces}
+    for key in observations.images:
+        spaces[f"observation {key.name!r}"] += f" from {key.range[0]} to {key.range[1]}"
+    for name, (_, leaf) in nested.leaves(actions.space, "action").items():
+        bounds = f" from {leaf.low.tolist()} to {leaf.high.tolist()}" if isinstance(leaf, gym.spaces.Box) else ""
+        spaces[f"action {name!r}"] = _layout(leaf) + bounds
+    return {"env": env, "settings": settings, "parts": dict.fromkeys(trainer.parts, "your own"), "spaces": spaces}
+
+
+def check_same(ours: dict[str, Any], saved: dict[str, Any], folder: RunFolder) -> None:
+    """Refuse with every difference between two descriptions, in the sections that `ours` has."""
+    differences = [
+        f"\n  {name} ({section}): saved {saved[section].get(name)!r}, now {values.get(name)!r}"
+        for section, values in ours.items()
+        for name in values | saved[section]
+        if saved[section].get(name) != values.get(name)
+    ]
+    if differences:
+        raise ValueError(
+            f"{folder.path} holds a different run:{''.join(differences)}\n"
+            "Choose another folder, or change a setting of that run with Experiment.load(folder, lr=...)."
+        )
 
 
 def save(trainer: Trainer, folder: RunFolder, env: dict[str, Any], with_replay: bool) -> None:
-    """Call inside `folder.writing()`. `env` says which environment this is."""
+    """Call inside `folder.writing()`."""
     number, collector = folder.index.get("number", 0) + 1, trainer.collector
     tensors = {
         **{f"agent/{name}": value for name, value in trainer.agent.state_dict().items()},
         **{f"optimizer/{name}": value for name, value in trainer.learner.optimizer.state_dict().items()},
         f"sampler/{trainer.agent.device.type}": trainer.sampler.generator.get_state(),
     }
+    if broken := [name for name, value in tensors.items() if not value.isfinite().all()]:
+        raise FloatingPointError(f"{broken[0]} holds NaN or inf, so it is not saved. Load the previous save.")
     index: dict[str, Any] = {
         "number": number,
         "versions": {name: _version(name) for name in PACKAGES},
-        "env": env,
-        **describe(trainer),
+        **describe(trainer, env),
         "changes": trainer.changes,
         "counters": {name: getattr(trainer, name) for name in ("steps", "updates", "seconds", "owed")},
         "collector": None,
@@ -61,7 +85,7 @@ def save(trainer: Trainer, folder: RunFolder, env: dict[str, Any], with_replay: 
     folder.commit(index)
 
 
-def restore(trainer: Trainer, folder: RunFolder) -> None:
+def restore(trainer: Trainer, folder: RunFolder, with_replay: bool) -> None:
     """Put the folder's latest save into a new trainer. Its environments catch up when they are first stepped."""
     index, collector, device = folder.index, trainer.collector, trainer.agent.device
     tensors = safetensors.torch.load(folder.read(f"state-{index['number']:06}.safetensors"))
@@ -76,10 +100,10 @@ def restore(trainer: Trainer, folder: RunFolder) -> None:
     counters = index["counters"]
     collector.steps, trainer.updates = counters["steps"], counters["updates"]
     trainer.seconds, trainer.owed = counters["seconds"], counters["owed"]
-    now = describe(trainer)["settings"]
+    now = dataclasses.asdict(trainer.settings)
     changed = {name: [old, now[name]] for name, old in index["settings"].items() if old != now[name]}
     trainer.changes = index["changes"] + [{"step": trainer.steps, "update": trainer.updates, **changed}] * bool(changed)
-    if index["replay"]:
+    if with_replay and index["replay"]:
         restore_replay(trainer.replay, folder)
         collector.turn, collector.actions = index["collector"]["turn"], tensors["collector/actions"]
         collector.state = State(*(tensors[f"collector/{name}"].to(device) for name in State._fields))

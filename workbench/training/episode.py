@@ -27,7 +27,8 @@ class Episode:
             if wrong := set(lengths(getattr(self, name))) - {expected}:
                 raise ValueError(
                     f"An episode with {len(self)} rewards needs {expected} {name}, not {min(wrong)}. "
-                    "It holds n + 1 observations, n actions and n rewards, time first."
+                    "It holds n + 1 observations, n actions and n rewards, as arrays or lists with time first. "
+                    "A tuple stands for the parts of a Tuple space."
                 )
 
     def __len__(self) -> int:

@@ -14,6 +14,7 @@ import filelock
 FORMAT = 1
 INDEX, LOCK = "run.json", "run.lock"
 _SECTIONS = {"number", "env", "settings", "parts", "spaces", "changes", "counters", "collector", "replay", "files"}
+_REMEDY = "Restore it from a copy. If it is a steps or latents file, load(folder, replay=False) opens the rest."
 _DATA_FILE = re.compile(r"(state|metrics|steps|latents)(-\d+)+\.(safetensors|json)")
 
 
@@ -35,7 +36,7 @@ class RunFolder:
                 return reader()
             except FileNotFoundError as error:
                 if not self.has_moved_on():
-                    raise FileNotFoundError(f"{error.filename} is missing. Restore it from a copy.") from None
+                    raise FileNotFoundError(f"{error.filename} is missing. {_REMEDY}") from None
                 self.index = self._read_index()
 
     def check_usable(self) -> None:
@@ -50,6 +51,8 @@ class RunFolder:
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
         """Be the only writer, and one that has seen the latest save."""
+        if not self._read_index():  # perhaps deleted, in which case the next save is a whole new one
+            self.index = {}
         self.check_usable()
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -70,7 +73,7 @@ class RunFolder:
         path = self.path / Path(name).name
         data = path.read_bytes()
         if zlib.crc32(data) != self.index["files"][name]:
-            raise ValueError(f"{path} is damaged: it fails its checksum. Restore it from a copy.")
+            raise ValueError(f"{path} is damaged: it fails its checksum. {_REMEDY}")
         return data
 
     def write(self, name: str, data: bytes) -> dict[str, int]:

@@ -29,8 +29,7 @@ class Learner:
     def __init__(self, agent: Agent, settings: Settings, sampler: Sampler) -> None:
         self.agent, self.settings, self.sampler = agent, settings, sampler
         self.weights = {name: weight for name, weight in agent.named_parameters() if weight.requires_grad}
-        shares = [settings.actor_lr_share if name.startswith("actor.") else 1.0 for name in self.weights]
-        self.optimizer = Optimizer(list(self.weights.values()), settings.lr, settings.warmup, settings.lr_decay, shares)
+        self.optimizer = Optimizer(list(self.weights.values()), settings.lr, settings.warmup, settings.lr_decay)
 
     @torch.enable_grad()
     def propose(self, batch: Batch) -> Update:
@@ -41,12 +40,18 @@ class Learner:
         finally:
             for part in self.agent.own_parts:
                 part.eval()
-        gradients = torch.autograd.grad(losses.total, self.optimizer.weights, materialize_grads=True)
+        weights = self.weights.values()  # of which the user may have frozen some
+        found = iter(torch.autograd.grad(losses.total, [w for w in weights if w.requires_grad], materialize_grads=True))
+        gradients = tuple(next(found) if weight.requires_grad else torch.zeros_like(weight) for weight in weights)
         return Update(losses, gradients, norms_of(gradients))
 
     @torch.no_grad()
     def apply(self, update: Update) -> None:
-        self.optimizer.step(update.gradients, update.norms)
+        shares = [
+            weight.requires_grad * (self.settings.actor_lr_share if name.startswith("actor.") else 1.0)
+            for name, weight in self.weights.items()
+        ]
+        self.optimizer.step(update.gradients, update.norms, shares)
         self.agent.return_range.copy_(update.losses.return_range)
         for slow, fast in zip(self.agent.slow_critic.parameters(), self.agent.critic.parameters(), strict=True):
             slow.lerp_(fast, self.settings.slow_rate)

@@ -51,7 +51,7 @@ def evaluate(agent: Agent, env: gym.Env, episodes: int, seed: int, max_steps: in
                 reset_seed = None
                 policy.reset()
             observation, reward, terminated, truncated, info = env.step(policy(observation))
-            game.add(reward, terminated, truncated, info)
+            game.add(env, reward, terminated, truncated, info)
             ended = terminated or truncated
         if not game.over:  # only a seeded reset is sure to abandon a game that has lives left
             reset_seed = int(env.np_random.integers(2**31))
@@ -87,7 +87,8 @@ def imagine(agent: Agent, episode: Episode, start: int, steps: int | None, actio
         raise ValueError(f"start={start} is past the end of this episode. Give a step from 0 to {len(episode)}.")
     given = None
     if actions is not None:
-        actions = time_first(actions)
+        in_a_row = isinstance(actions, tuple) and not isinstance(agent.actions.space, gym.spaces.Tuple)
+        actions = time_first(list(actions) if in_a_row else actions)
         count = min(lengths(actions))
         steps = steps or max(count, 1)
         if count < steps:

@@ -58,10 +58,10 @@ def turns(budget: Budget, stopping: threading.Event, progress: bool) -> Iterator
 
 
 @contextlib.contextmanager
-def deferred_interrupt(stopping: threading.Event) -> Iterator[None]:
+def deferred_interrupt(stopping: threading.Event, trainer: Trainer) -> Iterator[None]:
     """Make Ctrl-C set `stopping`, and raise it only after the block, so that no update is left half applied.
 
-    A second Ctrl-C raises at once, for an environment that hangs.
+    A second Ctrl-C does not wait, for an environment that hangs, unless the weights are changing at that moment.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -70,7 +70,7 @@ def deferred_interrupt(stopping: threading.Event) -> Iterator[None]:
 
     def handler(*_: Any) -> None:
         nonlocal interrupted
-        if interrupted:
+        if interrupted and not trainer.applying:
             raise KeyboardInterrupt
         interrupted = True
         stopping.set()

@@ -17,18 +17,10 @@ class Optimizer(nn.Module):
     mean: Tensor
     square: Tensor
 
-    def __init__(
-        self,
-        parameters: Sequence[Tensor],
-        lr: float,
-        warmup: int,
-        decay: int | None = None,
-        shares: Sequence[float] = (),
-    ) -> None:
-        """The rate is halved after `decay` steps. `shares` are each parameter's part of it, if not all of it."""
+    def __init__(self, parameters: Sequence[Tensor], lr: float, warmup: int, decay: int | None = None) -> None:
+        """The rate has halved after `decay` steps."""
         super().__init__()
-        self.decay, self.shares = decay, shares
-        self.weights, self.lr, self.warmup = list(parameters), lr, warmup
+        self.weights, self.lr, self.warmup, self.decay = list(parameters), lr, warmup, decay
         self.sizes = [weight.numel() for weight in self.weights]
         zeros = self.weights[0].new_zeros
         self.register_buffer("count", zeros((), dtype=torch.int64))
@@ -39,8 +31,8 @@ class Optimizer(nn.Module):
         self._views = [part.view_as(w) for part, w in zip(self._flat.split(self.sizes), self.weights, strict=True)]
 
     @torch.no_grad()
-    def step(self, gradients: Sequence[Tensor], norms: Tensor) -> None:
-        """`norms` holds each gradient's norm, which the caller has needed already."""
+    def step(self, gradients: Sequence[Tensor], norms: Tensor, shares: Sequence[float] = ()) -> None:
+        """`norms` holds each gradient's norm, which the caller has already; `shares`, each one's part of the rate."""
         limits = CLIP * norms_of(self.weights).clamp(min=SMALLEST_NORM)
         for gradient, shrink, view in zip(gradients, (limits / norms).clamp(max=1), self._views, strict=True):
             torch.mul(gradient, shrink, out=view)
@@ -55,7 +47,7 @@ class Optimizer(nn.Module):
         torch.div(self._correction(BETA_SQUARE).rsqrt(), root, out=root).add_(EPSILON)
         self.mean.mul_(BETA_MEAN).addcdiv_(flat, root, value=1 - BETA_MEAN)
         torch.mul(self.mean, rate / self._correction(BETA_MEAN), out=flat)
-        for view, share in zip(self._views, self.shares, strict=False):
+        for view, share in zip(self._views, shares, strict=False):
             if share != 1:
                 view.mul_(share)
         torch._foreach_sub_(self.weights, self._views)

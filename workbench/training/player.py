@@ -11,6 +11,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from workbench.envs import AtariWrapper
 from workbench.models.agent import Agent
 
 Step = dict[str, Any]  # the fields of one step of replay
@@ -24,10 +25,13 @@ class Game:
     length: int = 0
     over: bool = False
 
-    def add(self, reward: Any, terminated: bool, truncated: bool, info: dict[str, Any]) -> None:
-        self.score += np.asarray(info.get("raw_reward", reward)).item()
+    def add(self, env: gym.Env, reward: Any, terminated: bool, truncated: bool, info: dict[str, Any]) -> None:
+        while isinstance(env, gym.Wrapper) and not isinstance(env, AtariWrapper):
+            env = env.env
+        atari = info if isinstance(env, AtariWrapper) else {}  # elsewhere, these keys may mean anything
+        self.score += np.asarray(atari.get("raw_reward", reward)).item()
         self.length += 1
-        self.over = bool(truncated or (terminated and info.get("game_over", True)))
+        self.over = bool(truncated or (terminated and atari.get("game_over", True)))
 
 
 class Player:
@@ -62,7 +66,7 @@ class Player:
         step = self._checked(observation, reward)
         self.actions.append(action)
         self.in_episode = not (terminated or truncated)
-        self.game.add(reward, terminated, truncated, info)
+        self.game.add(self.env, reward, terminated, truncated, info)
         return step | {"action": action, "is_first": False, "is_last": not self.in_episode, "is_terminal": terminated}
 
     def record(self) -> dict[str, Any]:

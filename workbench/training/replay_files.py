@@ -14,8 +14,9 @@ MOST_COPIES = 3  # of the latent states in the listed files, before they are wri
 
 def save_replay(replay: Replay, folder: RunFolder, number: int) -> tuple[dict[str, Any], dict[str, int]]:
     """Gives the index's `replay`, and the entries of its `files`."""
-    earlier = folder.index.get("replay") or {"steps": [], "latents": [], "clock": 0}
-    files = dict(folder.index.get("files", {}))
+    earlier, files = folder.index.get("replay"), dict(folder.index.get("files", {}))
+    if not earlier or not all((folder.path / name).exists() for name in files):
+        earlier = {"steps": [], "latents": [], "clock": 0}
 
     steps = [span for span in earlier["steps"] if (span["end"] > replay.oldest).any()]
     first = np.maximum(steps[-1]["end"] if steps else 0, replay.oldest)

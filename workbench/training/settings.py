@@ -85,7 +85,13 @@ class Settings:
 FIXED = ("seed", "size", *ARCHITECTURE_FIELDS, "key_kinds", "envs", "replay_size")
 
 # What other libraries call them, for the message that refuses such a name.
-_OTHER_WORDS = {"learning_rate": "lr", "gamma": "discount", "num_envs": "envs", "buffer_size": "replay_size"}
+_OTHER_WORDS = {
+    "model_size": "size",
+    "learning_rate": "lr",
+    "gamma": "discount",
+    "num_envs": "envs",
+    "buffer_size": "replay_size",
+}
 
 # Closed ranges. Any other number must be above zero.
 _RANGES = {

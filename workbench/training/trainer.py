@@ -45,6 +45,7 @@ class Trainer:
         self.replay = Replay(self.agent, settings, replay_seed)
         self.collector = Collector(envs, self.agent, self.replay, self.sampler, settings.seed)
         self.updates = 0
+        self.applying = False  # whether the weights are between two updates right now
         self.seconds = 0.0
         self.owed = 0.0  # replayed steps that `train_ratio` asks for and no update has covered yet
         self.rows: list[dict[str, Any]] = []  # the metrics
@@ -93,18 +94,23 @@ class Trainer:
             spread = slice(None, None, max(1, len(streams) // CALIBRATION_STEPS))
             self.agent.calibrate(self.replay.observations((streams[spread], positions[spread])))
         batch, slots = self.replay.sample(self.settings.batch_size, self.settings.batch_length)
+        buffers = [(buffer, buffer.clone()) for part in self.agent.own_parts for buffer in part.buffers()]
         update = self.learner.propose(batch)
         tensors = update.metrics()
         metrics = dict(zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True))
         if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
+            for buffer, before in buffers:  # such as a batch norm's, which the forward pass has changed
+                buffer.copy_(before)
             raise FloatingPointError(
                 f"Update {self.updates + 1}, at step {self.steps}, gave NaN or inf in {', '.join(broken)}. "
                 "It was not applied. A lower lr may help."
             )
+        self.applying = True
         self.learner.apply(update)
         self.replay.store_states(slots, update.losses.states)
         self.updates += 1
         self.owed -= self.settings.batch_size * self.settings.batch_length
+        self.applying = False
         self._unlogged.append(metrics)
         if self.updates % self.settings.log_every == 0:
             self.log_updates()
