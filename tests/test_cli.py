@@ -112,7 +112,7 @@ def test_a_signal_saves(number, times, code, tmp_path):
         finally:
             process.kill()
     assert (process.returncode, errors) == (code, f"workbench: stopped by {number.name}\n")
-    assert wb.Experiment.load("run", env="CartPole-v1").steps == steps.stat().st_size
+    assert wb.Experiment.load("run", env=lambda: wb.make_env("CartPole-v1")).steps == steps.stat().st_size
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def test_pick_train_stop_and_scrub(lab):
     expect(viewer).to_contain_text("the relative error is")
     frame = viewer.locator(".wb-frames img").first
     before = frame.get_attribute("src")
-    viewer.get_by_role("slider").press("ArrowRight")
+    viewer.get_by_role("slider").press("Home")
     expect(frame).not_to_have_attribute("src", before)
 
     lab.run_cell(TRAINING)  # keeps the model
