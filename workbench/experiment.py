@@ -20,6 +20,7 @@ from workbench.models.custom import Factory
 from workbench.models.observations import Observations
 from workbench.naming import check_names
 from workbench.training import checkpoints, looking, loop
+from workbench.training.devices import choose_device
 from workbench.training.episode import Episode
 from workbench.training.folder import RunFolder
 from workbench.training.replay import GIB
@@ -62,10 +63,11 @@ class Experiment:
         **settings: Any,
     ) -> None:
         changes = {"seed": seed, **settings}
-        kinds = preset_settings(preset, has_images=False).replace(changes).key_kinds  # refuses bad settings early
+        given = preset_settings(preset, has_images=False).replace(changes)  # refuses bad settings early
+        on_gpu = choose_device(given.device).type == "cuda"
 
         def choose(space: gym.Space) -> Settings:
-            return preset_settings(preset, bool(Observations(space, kinds).images)).replace(changes)
+            return preset_settings(preset, bool(Observations(space, given.key_kinds).images), on_gpu).replace(changes)
 
         options = {**(env_options or {}), **({"pixels": True} if pixels else {})}
         parts = {"encoder": encoder, "decoder": decoder, "extra_loss": extra_loss}

@@ -53,10 +53,9 @@ def test_block_linear_with_a_shared_input():
     assert_same_function(linear, plain, (2, 3, 24), (2, 3, 5))
 
 
-@torch.no_grad()
-def test_tanh_of_a_large_product():
-    a, b = torch.randn(2, 2**15, generator=torch.Generator().manual_seed(0)) * 3
-    assert_close([kernels.tanh_of_product(a, b)], [torch.tanh(a * b)])
+def test_tanh_of_many_values():
+    x = torch.randn(2**15, generator=torch.Generator().manual_seed(0)) * 3
+    assert_close([kernels.tanh(x)], [x.tanh()])
 
 
 @pytest.mark.parametrize("image_net", ["conv", "dense"])
@@ -64,8 +63,9 @@ def test_a_whole_update_equals_the_plain_one(image_net, monkeypatch):
     """The plain one is what a GPU runs. The batch is large enough to be cut in pieces, and has episode starts."""
     settings = dict(batch_size=8, batch_length=20, horizon=15, imagine_last=None, prefill=200, free_nats=0)
     trainer = trained(nested_pendulum, 3, image_net=image_net, **settings)._trainer
-    batch, _ = trainer.replay.sample(8, 20)
+    batch = trainer.replay.sample(8, 20).batch
     assert batch.is_first[:, 1:].any()
+    trainer.agent.rssm.core.hidden_norm.scale.data[:2] = torch.tensor([0, -0.5])  # the rollout divides by these
 
     def results():
         trainer.learner.sampler = Sampler(0)

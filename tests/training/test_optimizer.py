@@ -10,7 +10,7 @@ def test_the_rate_decays_to_an_eighth():
     optimizer = Optimizer([weight], lr=0.1, warmup=0, decay=2)
     for _ in range(20):  # under a constant gradient, each step is exactly the rate
         before = weight.item()
-        optimizer.step(gradients, norms_of(gradients))
+        optimizer.step(gradients, norms_of(gradients), torch.tensor(True))
         steps.append(before - weight.item())
     assert steps == pytest.approx([0.1 / min(8, 1 + n / 2) for n in range(20)], rel=1e-3)
 

@@ -76,6 +76,9 @@ class FixedSampler(Sampler):
     def categorical(self, probs):
         return torch.nn.functional.one_hot(probs.argmax(-1), probs.shape[-1]).float()
 
+    def categorical_columns(self, probs, out):
+        out.copy_(self.categorical(probs.mT).mT)
+
     def normal(self, mean, deviation):
         return mean + 0.5 * deviation
 
@@ -132,7 +135,7 @@ def test_losses_and_gradients(case):
     assert set(gradients) == names_under(data, "grads/")
     for name, gradient in gradients.items():
         assert_close(gradient, our_layout(data[f"grads/{name}"]), f"gradient of {name}")
-    learner.apply(update)
+    learner.apply(update, torch.tensor(True))
     results = {
         "tokens": tokens,
         "posterior_logits": logits,
@@ -154,6 +157,6 @@ def test_optimizer_trace():
     optimizer = Optimizer(list(weights.values()), lr=1e-2, warmup=3)
     for step in range(6):
         gradients = [torch.tensor(data[f"grads/{name}"][step]) for name in weights]
-        optimizer.step(gradients, norms_of(gradients))
+        optimizer.step(gradients, norms_of(gradients), torch.tensor(True))
         for name, weight in weights.items():
             assert_close(weight, data[f"expect/{name}"][step], f"{name} after step {step}")

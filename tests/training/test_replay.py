@@ -30,7 +30,7 @@ def test_fresh_sequences_come_first_and_once():
 
 def test_the_rest_are_uniform_and_whole_after_the_ring_wraps():
     replay = filled([50, 11], 40)
-    batch, _ = replay.sample(24_000, 4)
+    batch = replay.sample(24_000, 4).batch
     assert (batch.reward.diff() == 1).all()
     assert torch.equal(batch.observation["observation"][..., 0], batch.reward)
     starts, counts = batch.reward[:, 0].unique(return_counts=True)
@@ -42,7 +42,7 @@ def test_the_rest_are_uniform_and_whole_after_the_ring_wraps():
 
 
 def test_an_episode_that_was_cut_short_is_truncated():
-    batch, _ = filled([8], 100).sample(2, 4)
+    batch = filled([8], 100).sample(2, 4).batch
     assert batch.is_last.flatten().nonzero().tolist() == [[6]]
     assert not batch.is_terminal.any()
 

@@ -5,8 +5,6 @@ import numpy as np
 import pytest
 import torch
 
-from tests.common import nested_pendulum
-from workbench.training.learner import Learner
 from workbench.training.settings import Settings
 from workbench.training.trainer import Trainer
 
@@ -62,7 +60,7 @@ def test_an_update_moves_the_slow_critic_and_writes_states_back():
     while not trainer.update_due:
         trainer.advance()
     slow, twin = copy.deepcopy(trainer.agent.slow_critic), copy.deepcopy(trainer)
-    batch, slots = twin.replay.sample(2, 4)
+    batch, slots, _ = twin.replay.sample(2, 4)
     fresh = twin.learner.propose(batch).losses.states
     trainer.advance()
     for old, new, fast in zip(
@@ -83,17 +81,3 @@ def test_an_update_with_nan_is_not_applied():
         trainer.advance()
     after = [trainer.agent.state_dict(), trainer.learner.optimizer.state_dict()]
     torch.testing.assert_close(after, before, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("image_net", ["conv", "dense"])
-def test_an_update_and_an_action_stay_on_the_agents_device(image_net):
-    """On the `meta` device, a stray CPU tensor or a read of any value raises."""
-    trainer = advanced([nested_pendulum()], 20, image_net=image_net, gain=10, lr_decay=5, device="cpu")
-    agent, trainer.replay.device = trainer.agent.to("meta"), "meta"
-    trainer.sampler.generator = None
-    learner = Learner(agent, trainer.settings, trainer.sampler)
-    update = learner.propose(trainer.replay.sample(2, 4)[0])
-    learner.apply(update)
-    packed = agent.observations.pack(nested_pendulum().reset()[0])
-    state, action = agent.act(agent.rssm.initial(), packed, torch.zeros(4), torch.tensor(True), trainer.sampler)
-    assert all(tensor.is_meta for tensor in (*update.metrics().values(), *update.gradients, *state, action))

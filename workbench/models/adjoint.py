@@ -49,7 +49,7 @@ class _ThroughTime(torch.autograd.Function):
         # Everything that does not depend on the incoming gradient is worked out for all steps at once.
         reset, candidate, update = gates.unbind(-2)
         reset, update = reset.sigmoid(), torch.sigmoid(update - 1)
-        new = torch.tanh(reset * candidate)
+        new = kernels.tanh(reset * candidate)
         inside = update * (1 - new.square()) * reset
         change = (new - before.view_as(new)) * update * (1 - update)
         gate_slopes = torch.stack([inside * candidate * (1 - reset), inside, change], -2).unbind()

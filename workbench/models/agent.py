@@ -5,12 +5,12 @@ import copy
 import torch
 from torch import Tensor, nn
 
+from workbench.models import kernels, rollout
 from workbench.models.actions import Actions
 from workbench.models.decoders import Decoder
 from workbench.models.distributions import Sampler
 from workbench.models.encoders import Encoder
-from workbench.models.heads import Actor, TwoHotHead
-from workbench.models.layers import Layer, Linear
+from workbench.models.heads import Actor, ContinueHead, TwoHotHead, together
 from workbench.models.observations import Packed
 from workbench.models.rssm import RSSM, State
 from workbench.models.scaling import Scale
@@ -35,7 +35,7 @@ class Agent(nn.Module):
         self.observations, self.actions, sizes = encoder.observations, actions, rssm.sizes
         self.encoder, self.rssm, self.decoder = encoder, rssm, decoder
         self.reward = TwoHotHead(sizes, layers=1)
-        self.continues = nn.Sequential(Layer(sizes.features, sizes.units), Linear(sizes.units, 1))
+        self.continues = ContinueHead(sizes)
         self.actor, self.critic = actor, critic
         self.slow_critic = copy.deepcopy(critic).requires_grad_(False)
         self.extra_loss = extra_loss
@@ -68,6 +68,16 @@ class Agent(nn.Module):
         return state, self.actor(state.features).sample(sampler)
 
     @torch.no_grad()
+    def outlook(self, features: Tensor) -> tuple[Tensor, ...]:
+        """Of each state: the reward, the probability of continuing, and the slow critic's value."""
+
+        def predict(rows: Tensor) -> Tensor:
+            reward, continues, slow = together(rows, self.reward, self.continues, self.slow_critic)
+            return torch.stack([reward.mean(), continues.squeeze(-1).sigmoid(), slow.mean()], -1)
+
+        return kernels.in_pieces(predict, [features], features.shape[:-1], rows=1024).unbind(-1)
+
+    @torch.no_grad()
     def imagine(
         self, state: State, steps: int, sampler: Sampler, actions: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
@@ -75,12 +85,13 @@ class Agent(nn.Module):
 
         Gives features (steps + 1, ..., width), `state` first, and the actions taken from them, (steps, ..., width).
         """
-        first, width = state.features, state.deter.shape[-1]
-        features, taken = first.new_empty(steps + 1, *first.shape), []
-        features[0], state = first, State(state.deter.contiguous(), state.stoch.contiguous())
-        with torch.inference_mode():
-            for step in range(steps):
-                taken.append(self.actor(features[step]).sample(sampler) if actions is None else actions[step])
-                state = self.rssm.imagine(state, taken[-1], sampler)
-                features[step + 1, ..., :width], features[step + 1, ..., width:] = state
-        return features, torch.stack(taken)
+        if actions is None and kernels.applies_to(state.deter):
+            return rollout.imagine(self.rssm, self.actor, state, steps, sampler)
+        features, taken = [state.features], []
+        for step in range(steps):
+            taken.append(self.actor(features[-1]).sample(sampler) if actions is None else actions[step])
+            state = self.rssm.imagine(state, taken[-1], sampler)
+            features.append(state.features)
+        if not torch.compiler.is_compiling():
+            torch.clear_autocast_cache()  # or the actor's weights, cast here without gradient, would be reused
+        return torch.stack(features), torch.stack(taken)

@@ -1,5 +1,8 @@
 """The distributions that the networks output, and the one source of their randomness."""
 
+import functools
+import math
+
 import torch
 from torch import Tensor
 
@@ -20,17 +23,47 @@ class Sampler:
     """A private random stream. Training has one and each look has another, so neither disturbs the other."""
 
     def __init__(self, seed: int, device: torch.device | str = "cpu") -> None:
-        self.generator = torch.Generator(device).manual_seed(int(seed))
+        self.device, self.generator = device, torch.Generator(device).manual_seed(int(seed))
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, generator=self.generator, device=self.device)
 
     def categorical(self, probs: Tensor) -> Tensor:
         """One-hot samples over the last axis, by inverting the cumulative distribution."""
         columns = torch.atleast_2d(probs.detach()).mT  # classes inwards, which is quicker on a CPU
-        point = torch.rand((*columns.shape[:-2], 1, columns.shape[-1]), generator=self.generator, device=probs.device)
+        point = self.uniform(*columns.shape[:-2], 1, columns.shape[-1])
         index = columns[..., :-1, :].cumsum(-2).le_(point).sum(-2).long()
         return probs.new_zeros(probs.shape).scatter_(-1, index.view(*probs.shape[:-1], 1), 1.0)
 
+    def categorical_columns(self, probs: Tensor, out: Tensor) -> None:
+        """The same draws as `categorical`, from (latents, classes, rows) and into `out`."""
+        latents, classes, rows = probs.shape
+        sums, differences = _class_matrices(latents, classes)
+        torch.bmm(differences, torch.bmm(sums, probs).gt_(self.uniform(rows, 1, latents).permute(2, 1, 0)), out=out)
+
     def normal(self, mean: Tensor, deviation: Tensor) -> Tensor:
-        return mean + deviation * torch.randn(mean.shape, generator=self.generator, device=mean.device)
+        return mean + deviation * math.sqrt(2) * (2 * self.uniform(*mean.shape) - (1 - 2**-24)).erfinv()
+
+    def drawn_ahead(self, count: int) -> "Sampler":
+        """A stream of the next `count` numbers, as a tensor that compiled code can read."""
+        return _DrawnAhead(self.uniform(count))
+
+
+class _DrawnAhead(Sampler):
+    def __init__(self, numbers: Tensor) -> None:
+        self.numbers, self.used = numbers, 0
+
+    def uniform(self, *shape: int) -> Tensor:
+        first, self.used = self.used, self.used + math.prod(shape)
+        return self.numbers[first : self.used].view(shape)
+
+
+@functools.cache
+def _class_matrices(latents: int, classes: int) -> tuple[Tensor, Tensor]:
+    """The cumulative sum, and its inverse. The last sum is doubled, so that no rounding leaves it below a draw."""
+    sums, eye = torch.ones(classes, classes).tril(), torch.eye(classes)
+    sums[-1] = 2
+    return sums.repeat(latents, 1, 1), (eye - eye.roll(1, 0).tril()).repeat(latents, 1, 1)
 
 
 def latent_probs(logits: Tensor) -> Tensor:
@@ -103,11 +136,14 @@ class Normal:
     """A vector of continuous actions. Samples are not clipped here."""
 
     def __init__(self, mean: Tensor, deviation: Tensor) -> None:
-        self.normal = torch.distributions.Normal(mean, deviation, validate_args=False)
-        self.width = mean.shape[-1]
+        self.mean, self.deviation, self.width = mean, deviation, mean.shape[-1]
+
+    @property
+    def normal(self) -> torch.distributions.Normal:
+        return torch.distributions.Normal(self.mean, self.deviation, validate_args=False)
 
     def sample(self, sampler: Sampler) -> Tensor:
-        return sampler.normal(self.normal.loc, self.normal.scale)
+        return sampler.normal(self.mean, self.deviation)
 
     def log_prob(self, action: Tensor) -> Tensor:
         return self.normal.log_prob(action).sum(-1)
@@ -123,7 +159,8 @@ class Joint:
         self.parts = parts
 
     def sample(self, sampler: Sampler) -> Tensor:
-        return torch.cat([part.sample(sampler) for part in self.parts], -1)
+        samples = [part.sample(sampler) for part in self.parts]
+        return torch.cat(samples, -1) if samples[1:] else samples[0]
 
     def log_prob(self, action: Tensor) -> Tensor:
         pieces = action.split([part.width for part in self.parts], -1)

@@ -50,10 +50,8 @@ class _NormSilu(torch.autograd.Function):
         return of_x, along.reshape(-1, len(scale)).sum(0)
 
 
-def tanh_of_product(a: Tensor, b: Tensor) -> Tensor:
-    if not applies_to(a) or torch.is_grad_enabled() or a.numel() < 2**14:
-        return torch.tanh(a * b)
-    return torch.addcmul(a.new_zeros(()), a, b, value=2).sigmoid_().mul_(2).sub_(1)
+def tanh(x: Tensor) -> Tensor:
+    return 2 * torch.sigmoid(2 * x) - 1 if applies_to(x) and x.numel() >= 2**14 else x.tanh()
 
 
 def softmax(logits: Tensor) -> Tensor:

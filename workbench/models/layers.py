@@ -40,13 +40,10 @@ class BlockLinear(nn.Module):
         self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, x: Tensor, shared: Tensor | None = None) -> Tensor:
-        groups, bias = x.reshape(-1, BLOCKS, self.widths[0]).transpose(0, 1), self.bias.view(BLOCKS, 1, -1)
-        if shared is None:
-            blocks = torch.baddbmm(bias, groups, self.weight)
-        else:
-            own, common = self.weight.split_with_sizes(self.widths, 1)
-            rows = shared.reshape(-1, self.widths[1]).expand(BLOCKS, -1, -1)
-            blocks = torch.baddbmm(torch.baddbmm(bias, groups, own), rows, common)
+        groups = x.reshape(-1, BLOCKS, self.widths[0]).transpose(0, 1)
+        if shared is not None:
+            groups = torch.cat([groups, shared.reshape(-1, self.widths[1]).expand(BLOCKS, -1, -1)], -1)
+        blocks = torch.baddbmm(self.bias.view(BLOCKS, 1, -1), groups, self.weight)
         return blocks.transpose(0, 1).view(*x.shape[:-1], BLOCKS, blocks.shape[-1])
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from workbench.models import adjoint, kernels
+from workbench.models import adjoint, kernels, rollout
 from workbench.models.distributions import Sampler, latent_probs, sample_latent, straight_through
 from workbench.models.layers import BlockLinear, Layer, Linear, NormAct, keep_magnitude, mlp
 from workbench.models.sizes import Architecture
@@ -58,7 +58,7 @@ class Core(nn.Module):
         hidden = self.hidden(state.deter, shared).flatten(-2)
         gates = self.gates(self.hidden_norm(hidden)).unflatten(-1, (3, -1))  # (..., block, 3, deter in block)
         reset, candidate, update = gates.float().unbind(-2)
-        candidate = kernels.tanh_of_product(reset.sigmoid(), candidate)
+        candidate = kernels.tanh(reset.sigmoid() * candidate)
         deter = state.deter.reshape(candidate.shape).lerp(candidate, (update - 1).sigmoid_()).flatten(-2)
         return Step(deter, from_deter, from_stoch, hidden, gates)
 
@@ -133,9 +133,9 @@ class RSSM(nn.Module):
     def _scan_side_by_side(
         self, state: State, sampler: Sampler, tokens: Tensor, actions: Tensor, keep: Tensor
     ) -> tuple[Tensor, ...]:
-        """The same values and gradients as `_scan`, sooner on a CPU: see `adjoint`."""
-        with torch.inference_mode():
-            deter, sample, _ = self._scan(state, sampler, tokens.detach(), actions.detach(), keep)
+        """The same values and gradients as `_scan`, sooner on a CPU: see `rollout` and `adjoint`."""
+        features = rollout.observe(self, state, sampler, tokens.detach(), actions.detach(), keep)
+        deter, sample = features.tensor_split([self.sizes.deter], -1)
         before = State(
             *(torch.cat([first[None], x[:-1]]) * keep for first, x in zip(state, (deter, sample), strict=True))
         )

@@ -15,18 +15,19 @@ from workbench.models import nested
 from workbench.models.rssm import State
 from workbench.training.folder import RunFolder
 from workbench.training.replay_files import restore_replay, save_replay
+from workbench.training.settings import UNSAVED
 from workbench.training.trainer import Trainer
 
 PACKAGES = ("dreamer-workbench", "torch", "numpy", "gymnasium", "ale-py")
 
 
 def describe(trainer: Trainer, env: dict[str, Any]) -> dict[str, Any]:
-    """What run this is, as JSON holds it. `env` has the environment's name and options. The device is left out."""
+    """What run this is, as JSON holds it. `env` has the environment's name and options."""
     try:
         env = json.loads(json.dumps(env))
     except TypeError as error:
         raise TypeError(f"env_options cannot be saved ({error}). Pass a function as env instead.") from None
-    settings = {name: value for name, value in dataclasses.asdict(trainer.settings).items() if name != "device"}
+    settings = {name: value for name, value in dataclasses.asdict(trainer.settings).items() if name not in UNSAVED}
     observations, actions = trainer.agent.observations, trainer.agent.actions
     spaces = {f"observation {key.name!r}": f"{key.kind} {_layout(key.space)}" for key in observations.keys}
     for key in observations.images:

@@ -1,6 +1,8 @@
 """Stepping environments with the agent, into replay."""
 
+import functools
 import warnings
+from collections.abc import Callable
 
 import gymnasium as gym
 import numpy as np
@@ -8,6 +10,7 @@ import torch
 
 from workbench.models.agent import Agent
 from workbench.models.distributions import Sampler
+from workbench.models.rssm import State
 from workbench.training.player import Game, Player
 from workbench.training.replay import Replay
 
@@ -16,7 +19,8 @@ class Collector:
     """The agent chooses actions for all environments in one batch, and they then take their steps in turn."""
 
     def __init__(self, envs: list[gym.Env], agent: Agent, replay: Replay, sampler: Sampler, seed: int) -> None:
-        self.agent, self.replay, self.sampler, self.seed = agent, replay, sampler, seed
+        self.agent, self.replay, self.seed = agent, replay, seed
+        self.act: Callable[..., tuple[State, torch.Tensor]] = functools.partial(agent.act, sampler=sampler)
         self.players = [Player(env, agent) for env in envs]
         self.steps = 0  # actions sent to the environments
         self.turn = 0  # the environment that steps next
@@ -53,7 +57,7 @@ class Collector:
                 self.replay.add(stream, player.reset(int(seed)))
         newest = self.replay.newest()
         is_first, packed = torch.from_numpy(self.replay.arrays["is_first"][newest]), self.replay.observations(newest)
-        self.state, actions = self.agent.act(self.state, packed, self.actions, is_first, self.sampler)
+        self.state, actions = self.act(self.state, packed, self.actions, is_first)
         self.actions = actions.cpu()
         self.replay.store_states(newest, self.state)
 

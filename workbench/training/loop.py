@@ -70,7 +70,7 @@ def deferred_interrupt(stopping: threading.Event, trainer: Trainer) -> Iterator[
 
     def handler(*_: Any) -> None:
         nonlocal interrupted
-        if interrupted and not trainer.applying:
+        if interrupted and not trainer.learner.applying:
             raise KeyboardInterrupt
         interrupted = True
         stopping.set()

@@ -1,5 +1,6 @@
 """DreamerV3's losses, in the paper's order. B sequences of T steps; H imagined steps from each."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from workbench.models import custom
 from workbench.models.agent import Agent
 from workbench.models.distributions import Sampler, kl, latent_probs
+from workbench.models.heads import together
 from workbench.models.rssm import State
 from workbench.training.replay import Batch
 from workbench.training.settings import Settings
@@ -33,9 +35,16 @@ def lambda_return(reward: Tensor, discount: Tensor, value: Tensor, mix: Tensor) 
     """
     immediate, carried = reward + discount * (1 - mix) * value, discount * mix
     returns = [value[-1]]
-    for t in reversed(range(len(value) - 1)):
-        returns.append(immediate[t + 1] + carried[t + 1] * returns[-1])
+    for now, share in zip(immediate.unbind()[:0:-1], carried.unbind()[:0:-1], strict=True):
+        returns.append(now.addcmul(share, returns[-1]))
     return torch.stack(returns[:0:-1])
+
+
+def percentiles(values: Tensor, shares: tuple[float, ...]) -> Tensor:
+    """As `torch.quantile` gives them, from one sort and with nothing for the host to check."""
+    ordered = values.flatten().sort().values
+    places = [share * (len(ordered) - 1) for share in shares]
+    return torch.stack([ordered[math.floor(at)].lerp(ordered[math.ceil(at)], at % 1) for at in places])
 
 
 def compute_losses(agent: Agent, batch: Batch, settings: Settings, sampler: Sampler) -> Losses:
@@ -82,24 +91,21 @@ def imagination_losses(
 
     `features` are (H + 1, B, T, ...) and carry no gradient; `actions` are the (H, B, T, ...) taken from them.
     """
-    policy, critic = agent.actor(features[:-1]), agent.critic(features[:-1])
+    policy, critic = together(features[:-1], agent.actor, agent.critic)
     with torch.no_grad():
-        reward = agent.reward.predict(features)
-        discount = agent.continues(features).squeeze(-1).float().sigmoid()
+        reward, discount, slow_value = agent.outlook(features)
         value = torch.cat([critic.mean(), agent.critic.predict(features[-1:])])
-        slow_value = agent.slow_critic.predict(features[:-1])
         weight = discount[:-1].cumprod(0)
         returns = lambda_return(reward, discount, value, torch.full_like(value, settings.return_lambda))
 
-        percentiles = torch.stack([returns.quantile(share) for share in RETURN_PERCENTILES])
-        return_range = agent.return_range.lerp(percentiles, RETURN_RATE)
+        return_range = agent.return_range.lerp(percentiles(returns, RETURN_PERCENTILES), RETURN_RATE)
         scale = (return_range[1] - return_range[0]).clamp(min=1)
         advantage = (returns - value[:-1]) / scale
 
     entropy = policy.entropy()
     losses = {
         "policy": (-weight * (policy.log_prob(actions) * advantage + settings.entropy * entropy)).mean(0),
-        "value": (weight * critic.loss(returns, slow_value)).mean(0),
+        "value": (weight * critic.loss(returns, slow_value[:-1])).mean(0),
     }
     readings = {"entropy": entropy.detach().mean(), "imagined_return": returns.mean(), "return_scale": scale}
     return losses, returns, return_range, readings

@@ -31,29 +31,34 @@ class Optimizer(nn.Module):
         self._views = [part.view_as(w) for part, w in zip(self._flat.split(self.sizes), self.weights, strict=True)]
 
     @torch.no_grad()
-    def step(self, gradients: Sequence[Tensor], norms: Tensor, shares: Sequence[float] = ()) -> None:
-        """`norms` holds each gradient's norm, which the caller has already; `shares`, each one's part of the rate."""
-        limits = CLIP * norms_of(self.weights).clamp(min=SMALLEST_NORM)
-        for gradient, shrink, view in zip(gradients, (limits / norms).clamp(max=1), self._views, strict=True):
-            torch.mul(gradient, shrink, out=view)
-        flat, root = self._flat, self._root
+    def step(self, gradients: Sequence[Tensor], norms: Tensor, good: Tensor, shares: Sequence[float] = ()) -> None:
+        """`norms` holds each gradient's norm, which the caller has already; `shares`, each one's part of the rate.
 
-        rate = self.lr * (self.count / self.warmup).clamp(max=1) if self.warmup else self.lr
+        Unless `good`, the gradients count as zero and the moments do not decay, so that nothing changes.
+        """
+        limits = CLIP * norms_of(self.weights).clamp(min=SMALLEST_NORM)
+        for gradient, shrink, view in zip(gradients, good * (limits / norms).clamp(max=1), self._views, strict=True):
+            torch.mul(gradient, shrink, out=view)
+        flat, root = self._flat.nan_to_num_(), self._root
+
+        rate = self.lr * good
+        if self.warmup:
+            rate = rate * (self.count / self.warmup).clamp(max=1)
         if self.decay:
             rate = rate / (1 + self.count / self.decay).clamp(max=MOST_DECAY)
-        self.count += 1
-        self.square.mul_(BETA_SQUARE).addcmul_(flat, flat, value=1 - BETA_SQUARE)
+        self.square.mul_(torch.where(good, BETA_SQUARE, 1)).addcmul_(flat, flat, value=1 - BETA_SQUARE)
         torch.rsqrt(self.square, out=root)  # far quicker than sqrt on some CPUs
         torch.div(self._correction(BETA_SQUARE).rsqrt(), root, out=root).add_(EPSILON)
-        self.mean.mul_(BETA_MEAN).addcdiv_(flat, root, value=1 - BETA_MEAN)
+        self.mean.mul_(torch.where(good, BETA_MEAN, 1)).addcdiv_(flat, root, value=1 - BETA_MEAN)
         torch.mul(self.mean, rate / self._correction(BETA_MEAN), out=flat)
+        self.count += good
         for view, share in zip(self._views, shares, strict=False):
             if share != 1:
                 view.mul_(share)
         torch._foreach_sub_(self.weights, self._views)
 
     def _correction(self, beta: float) -> Tensor:
-        return (1 - beta ** self.count.double()).float()
+        return (1 - beta ** (self.count.double() + 1)).float()
 
 
 def norms_of(tensors: Sequence[Tensor]) -> Tensor:

@@ -34,6 +34,12 @@ class Batch(NamedTuple):
 Slots = tuple[Any, Any]  # an index into the arrays: (streams, positions)
 
 
+class Drawn(NamedTuple):
+    batch: Batch
+    slots: Slots
+    clock: int  # the replay's, at the time
+
+
 class Replay:
     """`arrays` are (streams, capacity, ...). Step n of a stream, counted from its very first, is at n % capacity."""
 
@@ -93,9 +99,15 @@ class Replay:
         self._write((stream, self.added[stream] % self.capacity), {name: step.get(name, 0) for name in self.arrays})
         self.added[stream] += 1
 
-    def store_states(self, slots: Slots, states: State) -> None:
+    def store_states(self, slots: Slots, states: State, since: int | None = None) -> None:
+        """A slot that was written after the clock read `since` is left alone: it may hold another step by now."""
         classes = states.stoch.detach().unflatten(-1, (-1, self.classes)).argmax(-1)
-        self._write(slots, {"deter": states.deter.numpy(force=True), "stoch": classes.numpy(force=True)})
+        values = {"deter": states.deter.numpy(force=True), "stoch": classes.numpy(force=True)}
+        if since is not None and since != self.clock:
+            same = self.written[slots] <= since
+            slots = np.broadcast_to(slots[0], same.shape)[same], slots[1][same]
+            values = {name: value[same] for name, value in values.items()}
+        self._write(slots, values)
 
     def observations(self, slots: Slots) -> Packed:
         return {name: self._read(f"obs/{name}", slots) for name in self.keys}
@@ -103,7 +115,7 @@ class Replay:
     def can_sample(self, length: int) -> bool:
         return bool(self.added.max() >= length)
 
-    def sample(self, size: int, length: int) -> tuple[Batch, Slots]:
+    def sample(self, size: int, length: int) -> Drawn:
         """Sequences not yet trained on come first, and the rest are uniform. They run across episode ends."""
         lowest = self.oldest + (self.oldest > 0)  # a sequence needs the state of the step before it
         counts = np.maximum(self.added - length + 1 - lowest, 0)
@@ -122,7 +134,8 @@ class Replay:
         before = streams, (starts - 1) % self.capacity
         stoch = torch.nn.functional.one_hot(self._read("stoch", before).long(), self.classes).flatten(-2).float()
         steps = {name: self._read(name, slots) for name in ("action", "reward", "is_first", "is_last", "is_terminal")}
-        return Batch(self.observations(slots), **steps, start=State(self._read("deter", before), stoch)), slots
+        batch = Batch(self.observations(slots), **steps, start=State(self._read("deter", before), stoch))
+        return Drawn(batch, slots, self.clock)
 
     def _write(self, slots: Slots, values: Mapping[str, Any]) -> None:
         self.clock += 1
@@ -131,4 +144,7 @@ class Replay:
             self.arrays[name][slots] = value
 
     def _read(self, name: str, slots: Slots) -> Tensor:
-        return torch.from_numpy(self.arrays[name][slots]).to(self.device)
+        values = torch.from_numpy(self.arrays[name][slots])
+        if self.device.type == "cuda":  # only a copy from pinned memory lets the host go on meanwhile
+            values = values.pin_memory()
+        return values.to(self.device, non_blocking=True)

@@ -18,7 +18,12 @@ class Settings:
     """The defaults are the paper's."""
 
     seed: int = 0
+
+    # How this machine computes. These are not saved with a run.
     device: str = "auto"
+    precision: str = "auto"
+    graphs: bool = True
+    compile: bool = False
 
     # Networks. A width left at None comes from `size`.
     size: str = "200m"
@@ -65,6 +70,7 @@ class Settings:
         for setting in dataclasses.fields(self):
             object.__setattr__(self, setting.name, _checked(setting.name, getattr(self, setting.name), setting.type))
         object.__setattr__(self, "size", size_name(self.size))
+        check_names("precision", [self.precision], ("auto", "float32", "bfloat16"), {"bf16": "bfloat16"})
 
     def replace(self, changes: Mapping[str, Any]) -> "Settings":
         check_names("setting", changes, [setting.name for setting in dataclasses.fields(self)], _OTHER_WORDS)
@@ -80,6 +86,8 @@ class Settings:
         given = {name: value for name in ARCHITECTURE_FIELDS if (value := getattr(self, name)) is not None}
         return {"model_size": self.size, "key_kinds": self.key_kinds, **given}
 
+
+UNSAVED = ("device", "precision", "graphs", "compile")
 
 # What a saved run's weights, replay and random streams were built for.
 FIXED = ("seed", "size", *ARCHITECTURE_FIELDS, "key_kinds", "envs", "replay_size")
@@ -135,11 +143,17 @@ QUICK_WITH_IMAGES = dict(
     free_nats=1.0,
     lr=2e-3,
 )
+# A GPU takes about as long for a far larger batch. The updates per step stay as they are.
+GPU_BATCH_FACTOR = 4
 
 
-def preset_settings(preset: str, has_images: bool) -> Settings:
+def preset_settings(preset: str, has_images: bool, on_gpu: bool = False) -> Settings:
     check_names("preset", [preset], PRESETS)
-    return Settings(**PRESETS[preset]).replace(QUICK_WITH_IMAGES if preset == "quick" and has_images else {})
+    settings = Settings(**PRESETS[preset]).replace(QUICK_WITH_IMAGES if preset == "quick" and has_images else {})
+    if preset == "quick" and on_gpu:
+        larger = {name: GPU_BATCH_FACTOR * getattr(settings, name) for name in ("batch_size", "train_ratio")}
+        return settings.replace({**larger, "imagine_last": None})
+    return settings
 
 
 def _checked(name: str, value: Any, annotation: Any) -> Any:
@@ -149,6 +163,10 @@ def _checked(name: str, value: Any, annotation: Any) -> Any:
         return None
     if kind is str:
         return str(value)
+    if kind is bool:
+        if value not in (True, False):
+            raise TypeError(f"{name} must be True or False, not {value!r}.")
+        return bool(value)
     if kind is dict:
         if not isinstance(value, Mapping):
             raise TypeError(f"{name} must be a dict, not {value!r}.")

@@ -3,6 +3,7 @@
 import itertools
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -12,22 +13,15 @@ import torch
 from workbench.models.catalog import DreamerV3Catalog
 from workbench.models.custom import Factory
 from workbench.models.distributions import Sampler
-from workbench.naming import check_names
 from workbench.training.collector import Collector
-from workbench.training.learner import Learner
+from workbench.training.devices import choose_device
+from workbench.training.graphs import Captured
+from workbench.training.learner import Learner, Result
 from workbench.training.memory import keep_freed_memory
-from workbench.training.replay import Replay
+from workbench.training.replay import Drawn, Replay
 from workbench.training.settings import Settings
 
 CALIBRATION_STEPS = 1000
-
-
-def choose_device(name: str) -> torch.device:
-    check_names("device", [name.partition(":")[0]], ("auto", "cpu", "cuda"), {"gpu": "cuda"})
-    device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError(f"device={name!r} was asked for, but PyTorch finds no CUDA device here. Use device='cpu'.")
-    return device
 
 
 class Trainer:
@@ -44,8 +38,13 @@ class Trainer:
         self.learner = Learner(self.agent, settings, self.sampler)
         self.replay = Replay(self.agent, settings, replay_seed)
         self.collector = Collector(envs, self.agent, self.replay, self.sampler, settings.seed)
+        self.learn: Callable[..., Result] = self.learner.update
+        if device.type == "cuda" and settings.graphs:
+            self.learn = Captured(self.learn, self.sampler.generator, self.learner.trainable)
+            self.collector.act = Captured(self.collector.act, self.sampler.generator)
+        self.draws_ahead = device.type == "cuda"  # the host gathers the next batch while the device works on this one
+        self._drawn: Drawn | None = None
         self.updates = 0
-        self.applying = False  # whether the weights are between two updates right now
         self.seconds = 0.0
         self.owed = 0.0  # replayed steps that `train_ratio` asks for and no update has covered yet
         self.rows: list[dict[str, Any]] = []  # the metrics
@@ -93,24 +92,24 @@ class Trainer:
             streams, positions = self.replay.slots(self.replay.oldest, self.replay.added)
             spread = slice(None, None, max(1, len(streams) // CALIBRATION_STEPS))
             self.agent.calibrate(self.replay.observations((streams[spread], positions[spread])))
-        batch, slots = self.replay.sample(self.settings.batch_size, self.settings.batch_length)
-        buffers = [(buffer, buffer.clone()) for part in self.agent.own_parts for buffer in part.buffers()]
-        update = self.learner.propose(batch)
-        tensors = update.metrics()
-        metrics = dict(zip(tensors, torch.stack(list(tensors.values())).tolist(), strict=True))
-        if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
-            for buffer, before in buffers:  # such as a batch norm's, which the forward pass has changed
-                buffer.copy_(before)
-            raise FloatingPointError(
-                f"Update {self.updates + 1}, at step {self.steps}, gave NaN or inf in {', '.join(broken)}. "
-                "It was not applied. A lower lr may help."
-            )
-        self.applying = True
-        self.learner.apply(update)
-        self.replay.store_states(slots, update.losses.states)
-        self.updates += 1
-        self.owed -= self.settings.batch_size * self.settings.batch_length
-        self.applying = False
+        shape = self.settings.batch_size, self.settings.batch_length
+        drawn, self._drawn = self._drawn or self.replay.sample(*shape), None
+        try:
+            self.learner.applying = isinstance(self.learn, Captured)  # a graph cannot be stopped half-way
+            result = self.learn(drawn.batch)
+            if self.draws_ahead:
+                self._drawn = self.replay.sample(*shape)
+            metrics = dict(zip(result.names, result.metrics.tolist(), strict=True))
+            if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
+                raise FloatingPointError(
+                    f"Update {self.updates + 1}, at step {self.steps}, gave NaN or inf in {', '.join(broken)}. "
+                    "It was not applied. A lower lr may help."
+                )
+            self.replay.store_states(drawn.slots, result.states, drawn.clock)
+            self.updates += 1
+            self.owed -= math.prod(shape)
+        finally:
+            self.learner.applying = False
         self._unlogged.append(metrics)
         if self.updates % self.settings.log_every == 0:
             self.log_updates()
