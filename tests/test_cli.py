@@ -13,6 +13,7 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import psutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -115,9 +116,52 @@ def test_a_signal_saves(number, times, code, tmp_path):
     assert wb.Experiment.load("run", env=lambda: wb.make_env("CartPole-v1")).steps == steps.stat().st_size
 
 
+def test_an_interrupted_sweep_saves_and_leaves_no_process(tmp_path):
+    (tmp_path / "my_envs.py").write_text(MY_ENVS)
+    words = f"sweep counted --import my_envs --grid lr=1e-3,2e-3 --seeds 0 --workers 1 --steps 1e6 {SMALL}"
+    steps, options = tmp_path / "steps", dict(stderr=subprocess.PIPE, text=True, start_new_session=True)
+    with subprocess.Popen([SCRIPT, *words.split()], **options) as process:
+        try:
+            wait_for(lambda: steps.exists() and steps.stat().st_size > 30, process)
+            started = psutil.Process(process.pid).children(recursive=True)
+            os.killpg(process.pid, signal.SIGINT)  # as a terminal or Jupyter sends it
+            errors = process.communicate(timeout=120)[1]
+        finally:
+            process.kill()
+    assert process.returncode == 130 and errors.endswith("workbench: stopped by SIGINT\n")
+    assert started and not [p for p in started if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+    (index,) = tmp_path.glob("runs/sweep/Counted-v0/lr=0.00?/seed-0/run.json")
+    assert json.loads(index.read_text())["counters"]["steps"] == steps.stat().st_size
+
+
+def test_sweep_prints_its_table_and_fails_if_a_run_did():
+    for lr in 0.1, 0.2:
+        trained(folder=f"runs/sweep/CartPole-v1/lr={lr}/seed-0", lr=lr).close()
+    next(Path("runs/sweep/CartPole-v1/lr=0.2/seed-0").glob("metrics-*")).write_text("[]")
+    result = run(f"sweep cartpole --grid lr=0.1,0.2 --seeds 0 --steps 10 {SMALL}", code=1)
+    rows = [line.split()[:4] for line in result.stdout.splitlines()[1:]]
+    assert rows == [["CartPole-v1", "0.1", "0", "finished"], ["CartPole-v1", "0.2", "0", "failed"]]
+    assert "is damaged" in result.stderr
+
+
+def test_grid_words():
+    words = ["size=1m, 12m", "lr-decay=none,1e3", "horizon=[5, 10]", "env_options={'a': 1, 'b': 2},{}", "lr=0.1,0.01"]
+    assert flags.grid(words) == {
+        "size": ["1m", "12m"],
+        "lr_decay": [None, 1000],
+        "horizon": [5, 10],
+        "env_options": [{"a": 1, "b": 2}, {}],
+        "lr": [0.1, 0.01],
+    }
+
+
 @pytest.mark.parametrize(
     ("words", "code", "message"),
     [
+        ("sweep cartpole --steps 1 --grid lr", 1, "as in lr=1e-3,3e-3"),
+        ("sweep cartpole --steps 1 --grid prefill=1,000", 1, "commas only between values"),
+        ("sweep cartpole --steps 1 --grid lr=1 --grid lr=2", 1, "each setting once"),
+        ("sweep cartpole --steps 1 --seed 3", 1, "Use --seeds"),
         ("train cartpole", 1, "--seconds, --steps or --updates"),
         ("train --steps 1", 1, "Name an environment"),
         ("train cartpol --steps 1", 1, "Did you mean CartPole-v1"),

@@ -1,5 +1,6 @@
 """The notebook workbench for world models. The widgets are in `workbench.panels`, which alone needs Jupyter."""
 
+from workbench.comparing import compare
 from workbench.envs import AtariWrapper, GymEnvironmentAdapter, make_env
 from workbench.experiment import Experiment
 from workbench.models.catalog import DreamerV3Catalog
@@ -20,6 +21,7 @@ from workbench.spaces import (
     flatten_state_dict,
     unflatten,
 )
+from workbench.sweeps import sweep
 from workbench.training.episode import Episode
 
 __all__ = [
@@ -33,6 +35,7 @@ __all__ = [
     "GymEnvironmentAdapter",
     "POLICY_OBS_FEATURE_RANKS",
     "POLICY_OBS_KEYS",
+    "compare",
     "flat_leaves",
     "flat_obs_dim",
     "flat_obs_space",
@@ -43,5 +46,6 @@ __all__ = [
     "flatten_space",
     "flatten_state_dict",
     "make_env",
+    "sweep",
     "unflatten",
 ]

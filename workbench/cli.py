@@ -16,7 +16,7 @@ import gymnasium as gym
 import tyro
 from tyro.conf import Positional, arg
 
-from workbench import flags, reporting
+from workbench import flags, reporting, sweeps
 from workbench.envs import resolve_name
 from workbench.experiment import Experiment
 from workbench.lab import open_lab
@@ -24,9 +24,12 @@ from workbench.training.settings import PRESETS
 
 Modules = Annotated[tyro.conf.UseAppendAction[tuple[str, ...]], arg(name="import", metavar="MODULE")]
 _NO_DEFAULT = arg(help_behavior_hint="")
+Preset = Annotated[str | None, arg(metavar="|".join(PRESETS), help_behavior_hint="(default: quick)")]
+EnvOptions = Annotated[tuple[str, ...], arg(metavar="NAME=VALUE ..."), _NO_DEFAULT]
 _REFUSALS = (ValueError, TypeError, ImportError, RuntimeError, FloatingPointError, MemoryError, gym.error.Error)
 # The library's advice, and the same for a shell.
 _ADVICE = {
+    r"seeds=\[\.\.\.\]": "--seeds",
     r"Experiment\.load\(folder, lr=\.\.\.\)": "`workbench train --folder FOLDER --lr ...`",
     r"import that package first": "add --import MODULE",
     r"Run `import (\S+)` first": r"Add `--import \1`",
@@ -39,9 +42,9 @@ def train(
     seconds: Annotated[float | None, _NO_DEFAULT] = None,
     steps: Annotated[float | None, arg(metavar="INT"), _NO_DEFAULT] = None,
     updates: Annotated[float | None, arg(metavar="INT"), _NO_DEFAULT] = None,
-    preset: Annotated[str | None, arg(metavar="|".join(PRESETS), help_behavior_hint="(default: quick)")] = None,
+    preset: Preset = None,
     pixels: bool = False,
-    env_options: Annotated[tuple[str, ...], arg(metavar="NAME=VALUE ..."), _NO_DEFAULT] = (),
+    env_options: EnvOptions = (),
     modules: Modules = (),
     tensorboard: bool = False,
     settings: tyro.conf.OmitArgPrefixes[flags.SettingFlags] = flags.SettingFlags(),  # noqa: B008
@@ -91,6 +94,53 @@ def train(
         print(f"Saved in {folder}: {reporting.status(exp)}")
 
 
+def sweep(
+    envs: Annotated[Positional[tuple[str, ...]], arg(metavar="ENV ...", help_behavior_hint="")],
+    steps: Annotated[float, arg(metavar="INT")],
+    folder: Path = Path("runs/sweep"),
+    grid: Annotated[
+        tyro.conf.UseAppendAction[tuple[tuple[str, ...], ...]], arg(metavar="NAME=VALUE,VALUE ..."), _NO_DEFAULT
+    ] = (),
+    seeds: tuple[int, ...] = (0, 1, 2),
+    cpus: float = 1,
+    gpus: float = 0,
+    workers: Annotated[int | None, arg(help_behavior_hint="(default: as many as fit)")] = None,
+    address: Annotated[str | None, arg(metavar="HOST:PORT"), _NO_DEFAULT] = None,
+    retries: int = 3,
+    preset: Preset = None,
+    pixels: bool = False,
+    env_options: EnvOptions = (),
+    modules: Modules = (),
+    settings: tyro.conf.OmitArgPrefixes[flags.SettingFlags] = flags.SettingFlags(),  # noqa: B008
+) -> None:
+    """Train every combination of environment, settings and seed, on Ray. The same command again finishes the rest.
+
+    Args:
+        envs: Such as cartpole or ALE/Pong-v5.
+        steps: Train each run up to this many environment steps in total.
+        folder: Holds a run folder for each run.
+        grid: The settings to vary, as in lr=1e-3,3e-3 horizon=15,30.
+        seeds: Each combination is trained once with each.
+        cpus: CPUs, and threads, for each run.
+        gpus: GPUs for each run, such as 0.25.
+        workers: How many runs at a time on this machine.
+        address: A Ray cluster, whose nodes all see --folder.
+        retries: How often a run whose process was killed is resumed.
+        preset: The settings to start from.
+        pixels: Learn from the rendered picture.
+        env_options: Options for the environments, as in obs_type=ram.
+        modules: Import a module of yours that registers an environment.
+    """
+    _import(modules)
+    given = {"preset": preset, "pixels": pixels, "env_options": flags.pairs(env_options)}
+    options = {name: value for name, value in given.items() if value} | flags.given_settings(settings)
+    options |= dict(steps=steps, folder=folder, cpus=cpus, gpus=gpus, workers=workers, address=address, retries=retries)
+    result = sweeps.sweep(envs, flags.grid(word for words in grid for word in words), seeds, **options)
+    print(result, flush=True)
+    if result.tracebacks:
+        sys.exit("\n".join(f"workbench: error: {path}: {text}" for path, text in result.tracebacks.items()))
+
+
 def evaluate(
     folder: Annotated[Positional[Path], arg(metavar="FOLDER")],
     episodes: int = 10,
@@ -132,6 +182,7 @@ def main() -> None:
         words, jupyter_flags = words[: words.index("--")], words[words.index("--") + 1 :]
     commands: dict[str, Callable[..., None]] = {
         "train": train,
+        "sweep": sweep,
         "evaluate": evaluate,
         "lab": functools.partial(lab, jupyter_flags=tuple(jupyter_flags)),
     }

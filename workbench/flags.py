@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import re
 import typing
 from collections.abc import Iterable
 from typing import Annotated, Any
@@ -49,6 +50,21 @@ def pairs(words: Iterable[str]) -> dict[str, Any]:
         if not (name and equals):
             raise ValueError(f"Expected NAME=VALUE, as in max_episode_steps=200, but got {word!r}.")
         result[name] = value(text)
+    return result
+
+
+def grid(words: Iterable[str]) -> dict[str, list[Any]]:
+    """`["size=1m,12m", "lr-decay=None,1e3"]` gives `{"size": ["1m", "12m"], "lr_decay": [None, 1000.0]}`."""
+    result = {}
+    for word in words:
+        name, _, text = word.partition("=")
+        name, text = name.strip().replace("-", "_"), text.strip().removeprefix("[").removesuffix("]")
+        if not (name and text) or name in result or re.search(r"\d,0\d", text):
+            raise ValueError(
+                f"Expected each setting once, with commas only between values, as in lr=1e-3,3e-3, but got {word!r}."
+            )
+        listed = value(f"[{text}]")
+        result[name] = listed if isinstance(listed, list) else [value(part.strip()) for part in text.split(",")]
     return result
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import filelock
 
 FORMAT = 1
-INDEX, LOCK = "run.json", "run.lock"
+INDEX, LOCK, LABELS = "run.json", "run.lock", "labels.json"
 _SECTIONS = {"number", "env", "settings", "parts", "spaces", "changes", "counters", "collector", "replay", "files"}
 _REMEDY = "Restore it from a copy. If it is a steps or latents file, load(folder, replay=False) opens the rest."
 _DATA_FILE = re.compile(r"(state|metrics|steps|latents)(-\d+)+\.(safetensors|json)")
@@ -39,13 +39,35 @@ class RunFolder:
                     raise FileNotFoundError(f"{error.filename} is missing. {_REMEDY}") from None
                 self.index = self._read_index()
 
+    def metrics(self) -> list[dict[str, Any]]:
+        """The rows of the latest save, which `index` then describes. This takes no lock and builds no model."""
+        rows: list[dict[str, Any]] = []
+        if self.index:
+            self.read_whole(lambda: rows.extend(json.loads(self.read(f"metrics-{self.index['number']:06}.json"))))
+        return rows
+
+    def labels(self) -> dict[str, str]:
+        """What a sweep calls the run's environment and own parts, since the index cannot name a function."""
+        try:
+            return {name: str(text) for name, text in json.loads((self.path / LABELS).read_bytes()).items()}
+        except FileNotFoundError:
+            return {}
+        except (ValueError, AttributeError) as error:
+            raise ValueError(f"{self.path / LABELS} is damaged ({error}). Delete it, and sweep again.") from None
+
+    def label(self, labels: dict[str, str]) -> None:
+        if labels != self.labels():
+            self.path.mkdir(parents=True, exist_ok=True)
+            self.write(f".{LABELS}", json.dumps(labels).encode())
+            os.replace(self.path / f".{LABELS}", self.path / LABELS)
+
     def check_usable(self) -> None:
         """Refuse a path that holds anything but a run, or what a first save left when it was cut short."""
         if self.index or not self.path.exists():
             return
         names = [path.name for path in self.path.iterdir()]
         leftover = [name for name in names if _DATA_FILE.fullmatch(name) and "-000001" in name and LOCK in names]
-        if any(not name.startswith(".") and name not in (LOCK, f"{INDEX}.new", *leftover) for name in names):
+        if any(not name.startswith(".") and name not in (LOCK, LABELS, f"{INDEX}.new", *leftover) for name in names):
             raise FileExistsError(f"{self.path} holds files but no {INDEX}. Choose a new or empty folder.")
 
     @contextlib.contextmanager
