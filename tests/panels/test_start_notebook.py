@@ -35,6 +35,9 @@ def test_pick_train_stop_and_scrub(lab):
     assert stopped.startswith("Stopped at")
     assert np.abs(pixels(real) - pixels(reconstructed)).mean() < error_before / 5
     assert training.locator(".wb-line").count() == 4
+    expect(training).to_contain_text("At 1, only the background is learned.")
+    training.get_by_label("All metrics").check()
+    expect(training).to_contain_text("Policy entropy")
 
     expect(viewer).to_contain_text("the relative error is")
     frame = viewer.locator(".wb-frames img").first

@@ -1,16 +1,24 @@
-"""The widgets for JupyterLab. Whatever they show, a plain call on `Experiment` returns as arrays."""
+"""The widgets for JupyterLab. Whatever they show, `Experiment` or `workbench.views` returns as arrays."""
 
 from workbench.panels.atari import AtariExplorer
+from workbench.panels.dream import DreamPanel
+from workbench.panels.episodes import LatentsPanel, ReconstructionViewer, WatchPanel
 from workbench.panels.picker import EnvironmentPicker
-from workbench.panels.reconstruction import ReconstructionViewer
+from workbench.panels.play import PlayPanel
 from workbench.panels.spaces import ObservationDictExplorer, SpaceExplorer
+from workbench.panels.study import StudyPanel
 from workbench.panels.training import TrainingPanel
 
 __all__ = [
     "AtariExplorer",
+    "DreamPanel",
     "EnvironmentPicker",
+    "LatentsPanel",
     "ObservationDictExplorer",
+    "PlayPanel",
     "ReconstructionViewer",
     "SpaceExplorer",
+    "StudyPanel",
     "TrainingPanel",
+    "WatchPanel",
 ]

@@ -1,12 +1,13 @@
 """What every panel shares: its look, errors shown in place, a snapshot for saved notebooks, and a background thread."""
 
 import atexit
+import contextlib
 import functools
 import html
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import ipywidgets as widgets
@@ -26,6 +27,24 @@ STYLE = """<style>
 .wb-error { padding: 6px 10px; border-left: 3px solid var(--jp-error-color1); background: var(--jp-layout-color2); }
 .wb-error summary { cursor: pointer; overflow-wrap: anywhere; }
 .wb-pixels { image-rendering: pixelated; object-fit: contain; outline: 1px solid var(--jp-border-color2); }
+.wb-stack { gap: 8px; }
+.wb-stack > .wb-row:not(:has(img, .wb-bars)) { display: none; }
+.wb-charts { display: flex; flex-wrap: wrap; gap: 8px 12px; }
+.wb-small { line-height: 1.35; white-space: pre-line; font-size: 12px; }
+.wb-caption, .wb-bars { font-variant-numeric: tabular-nums; }
+.wb-bars { display: grid; grid-auto-flow: column; gap: 0 14px; justify-content: start; font-size: 12px; }
+.wb-bars div { display: flex; gap: 5px; align-items: center; justify-content: end; white-space: nowrap; }
+.wb-bars i { width: 64px; height: 10px; background: var(--jp-layout-color2); }
+.wb-bars b { display: block; height: 100%; }
+.wb-panel .wb-strip td { padding: 0 3px 3px 0; width: 92px; }
+.wb-panel .wb-strip th { vertical-align: middle; }
+.wb-panel .wb-strip .wb-branch { border-left: 3px solid #e8821e; padding-left: 4px; }
+.wb-strip img { display: block; width: 100%; }
+.wb-screen { display: grid; gap: 6px; padding: 8px; border: 2px solid var(--jp-border-color2); border-radius: 4px; }
+.wb-screen { cursor: pointer; outline: none; color: var(--jp-ui-font-color1); font-size: var(--jp-ui-font-size1); }
+.wb-screen:focus { border-color: var(--jp-brand-color1); }
+.wb-screen:focus .wb-unfocused, .wb-screen:not(:focus) .wb-focused { display: none; }
+.wb-screen canvas { height: 256px; }
 </style>"""
 
 # A panel is three outputs in a row: the widget, this switch, and the snapshot. While the widget is alive the switch
@@ -36,6 +55,7 @@ _SWITCH = """<style class="wb-switch">
 .jp-OutputArea-child:has(.wb-panel) + :has(.wb-switch) + .jp-OutputArea-child { display: none; }
 </style>"""
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+_SNUG = {"description_width": "initial"}
 
 _open_panels: list["Panel"] = []
 _replaced_panels: list["Panel"] = []
@@ -80,14 +100,19 @@ class Panel:
 
         @functools.wraps(callback)
         def run(*args: Any, **kwargs: Any) -> None:
-            try:
+            with self.showing_errors():
                 self.error.value = ""
                 callback(*args, **kwargs)
                 self.update_snapshot()
-            except Exception as error:
-                self.show_error(error)
 
         return run
+
+    @contextlib.contextmanager
+    def showing_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.show_error(error)
 
     def show_error(self, error: Exception) -> None:
         summary = html.escape(f"{type(error).__name__}: {error}")
@@ -181,6 +206,21 @@ def row(*children: widgets.Widget) -> widgets.HBox:
 def note(text: str) -> widgets.HTML:
     """Plain text in a quieter colour."""
     return widgets.HTML(f'<span class="wb-note">{html.escape(text)}</span>')
+
+
+def button(panel: Panel, label: str, icon: str, callback: Callable[..., object], *args: object) -> widgets.Button:
+    """A button that calls `callback(*args)`, guarded by `panel`."""
+    made = widgets.Button(description=label, icon=icon, layout={"width": "auto"})
+    made.on_click(panel.guarded(lambda _: callback(*args)))
+    return made
+
+
+def menu(label: str, options: Mapping[str, Any], width: str = "200px", **more: Any) -> widgets.Dropdown:
+    return widgets.Dropdown(options=options, description=label, layout={"width": width}, style=_SNUG, **more)
+
+
+def slider(label: str, width: str, **more: Any) -> widgets.IntSlider:
+    return widgets.IntSlider(description=label, layout={"width": width}, style=_SNUG, **more)
 
 
 def replaced_panels() -> list[Panel]:

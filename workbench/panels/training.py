@@ -1,25 +1,32 @@
 """Start and stop training, and watch the curves and the reconstructions."""
 
+import dataclasses
 import html
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import ipywidgets as widgets
-import numpy as np
+import pandas as pd
 
+from workbench import views
 from workbench.experiment import Experiment
 from workbench.panels import charts
 from workbench.panels.base import Panel, Runner, note, replaced_panels, row
-from workbench.panels.comparison import Comparison, FrameRow
 from workbench.panels.picker import EnvironmentPicker
+from workbench.panels.stage import FrameRow, export_buttons
 from workbench.training.episode import Episode
 from workbench.training.settings import checked_number
+from workbench.views.figures import MOST_TRACES
+from workbench.views.metrics import curve
+from workbench.views.view import View
 
-FRAMES_PER_SECOND = 10
-SHARE_OF_TIME = 0.025  # that each kind of redrawing may take from training
-PREVIEW_STEPS = 150
+PREVIEW_STEPS, PREVIEW_STEPS_PER_SECOND = 150, 4
+MAIN_METRICS = ("score", "loss/obs", "loss/dyn")
+
+_relative_errors: weakref.WeakKeyDictionary[Experiment, dict[int, float]] = weakref.WeakKeyDictionary()  # by step
 
 
 class TrainingPanel(Panel):
@@ -38,11 +45,11 @@ class TrainingPanel(Panel):
         super().__init__()
         self._source, self._options = source, options
         self._experiments: dict[str, Experiment] = {}
-        self._callbacks: list[Callable[[], object]] = []
+        self._followers: dict[Panel, Callable[[], object]] = {}
         self._successor: TrainingPanel | None = None
         for earlier in replaced_panels():
             if isinstance(earlier, TrainingPanel) and earlier._successor is None:
-                earlier._successor, self._callbacks = self, earlier._callbacks
+                earlier._successor, self._followers = self, earlier._followers
                 if earlier._options == options:
                     self._experiments = earlier._experiments
                 break
@@ -52,7 +59,11 @@ class TrainingPanel(Panel):
         self._status = widgets.HTML().add_class("wb-status")
         self._facts, self._curves, self._traces, self._frames = (*(widgets.HTML() for _ in range(3)), FrameRow())
         controls = row(self._runner.widget, note("for"), self._seconds, note("seconds"), self._status)
-        self.set_children(controls, self._frames.widget, self._traces, self._curves, self._facts)
+        self._more, self._others = widgets.Checkbox(description="All metrics", indent=False), widgets.HTML()
+        self._more.observe(self.guarded(lambda _: self._draw_curves()), "value")
+        self._more.layout.width = "auto"
+        last = row(export_buttons(self, "training", lambda: (self._view(), None)), self._more)
+        self.set_children(controls, self._frames.widget, self._traces, self._curves, self._facts, last, self._others)
         self._show_experiment()
         if isinstance(source, EnvironmentPicker):
             source.on_change(self.guarded(self._follow_picker))
@@ -73,9 +84,11 @@ class TrainingPanel(Panel):
         self._runner.start()
 
     def snapshot(self) -> bytes:
+        return self._view().png()
+
+    def _view(self) -> View:
         title = f"{repr(self._shown).splitlines()[0]}: {self._totals()}"
-        frames = self._comparison.frames(self._comparison.length // 2)
-        return charts.to_png(title, self._comparison.traces[:4] + self._charts(), frames)
+        return dataclasses.replace(self._comparison, title=title, charts=sum(self._charts(), []))
 
     def _follow_picker(self, _: str) -> None:
         if not self.closed:
@@ -85,17 +98,19 @@ class TrainingPanel(Panel):
     def _show_experiment(self) -> None:
         self._shown = self.experiment
         self._episode: Episode | None = None
-        self._errors: dict[int, float] = {}
         self._compare()
         self._rest()
 
     def _rest(self) -> None:
         self._draw_curves()
-        self._frames.show(self._comparison.frames(self._comparison.length // 2))
+        self._frames.show(self._comparison.frames(len(self._comparison.steps) // 2))
         self._status.value = f"Stopped at {self._totals()}." if self._shown.steps else "Ready. The model is untrained."
         self._facts.value = f'<pre class="wb-note">{html.escape(repr(self._shown).rsplit(chr(10), 1)[0])}</pre>'
-        for callback in self._callbacks:
-            callback()
+        for panel, refresh in list(self._followers.items()):
+            if panel.closed:
+                self._followers.pop(panel, None)
+            else:
+                refresh()
 
     def _train(self, stopping: threading.Event) -> None:
         if self.experiment is not self._shown:  # making it failed before, and says why again if it still does
@@ -103,12 +118,20 @@ class TrainingPanel(Panel):
         experiment, seconds, started = self._shown, self._seconds.value, time.monotonic()
 
         def play() -> None:
-            elapsed = time.monotonic() - started
-            self._frames.show(self._comparison.frames(int(elapsed * FRAMES_PER_SECOND) % self._comparison.length))
-            left = f"{max(0, seconds - elapsed):.0f} s left"
+            step = int((time.monotonic() - started) * PREVIEW_STEPS_PER_SECOND) % len(self._comparison.steps)
+            self._frames.show(self._comparison.frames(step))
+
+        def report() -> None:
+            left = f"{max(0, started + seconds - time.monotonic()):.0f} s left"
             self._status.value = f"Training on {experiment.agent.device}: {self._totals()}, {left}"
 
-        jobs = [_paced(play, 1 / FRAMES_PER_SECOND), _paced(self._draw_curves, 1), _paced(self._compare, 2)]
+        report()
+        jobs = [  # together, at most 5% of the time
+            _paced(play, every=0.5, share=0.01),
+            _paced(report, every=1, share=0.005),
+            _paced(self._draw_curves, every=2, share=0.01),
+            _paced(self._compare, every=3, share=0.025),
+        ]
 
         def between_updates() -> None:
             if stopping.is_set():
@@ -128,42 +151,51 @@ class TrainingPanel(Panel):
             self._episode = self._shown.record(PREVIEW_STEPS)
         elif self._episode is None:
             self._episode = self._shown.record(PREVIEW_STEPS, policy="random")
-        self._comparison = Comparison(self._shown, self._episode)
+        self._comparison = views.reconstruction(self._shown, self._episode)
         if self._shown.updates:
-            self._errors[self._shown.steps] = self._comparison.relative_error
-        self._traces.value = charts.to_html(self._comparison.traces[:4]) if self._comparison.traces else ""
+            _relative_errors.setdefault(self._shown, {})[self._shown.steps] = self._comparison.relative_error
+        self._traces.value = charts.to_html(self._comparison.traces[:MOST_TRACES])
 
     def _draw_curves(self) -> None:
-        self._curves.value = charts.to_html(self._charts())
+        self._curves.value, self._others.value = map(charts.to_html, self._charts())
 
-    def _charts(self) -> list[charts.Chart]:
-        metrics = self._shown.metrics
-        metrics["decoder"] = metrics.filter(like="loss/obs/").sum(axis=1, min_count=1)
-
-        def curve(title: str, column: str) -> charts.Chart:
-            rows = metrics.reindex(columns=["step", column]).dropna().to_numpy(float)
-            return charts.Chart(title, rows[:, 0], {title: rows[:, 1]})
-
-        errors = {"error": np.array(list(self._errors.values()))}
-        return [
-            curve("Score", "score"),
-            curve("Reconstruction loss", "decoder"),
-            curve("Dynamics loss", "loss/dyn"),
-            charts.Chart("Relative error", np.array(list(self._errors)), errors),
-        ]
+    def _charts(self) -> tuple[list[charts.Chart], list[charts.Chart]]:
+        """The main curves, and the others if they are asked for."""
+        errors = pd.DataFrame(list(_relative_errors.get(self._shown, {}).items()), columns=["step", "relative_error"])
+        main = [curve(errors, "relative_error"), *views.curves(self._shown, MAIN_METRICS).charts]
+        titles = [chart.title for chart in main]
+        return main, [c for c in views.curves(self._shown).charts if c.title not in titles] if self._more.value else []
 
     def _totals(self) -> str:
         return f"{self._shown.steps:,} steps, {self._shown.updates:,} updates"
 
 
-def _paced(job: Callable[[], None], interval: float) -> Callable[[], None]:
-    """`job`, skipped unless `interval` seconds have passed and it stays within its share of the time."""
-    due = 0.0
+Source = Experiment | TrainingPanel
+
+
+def check_source(kind: type, source: object) -> None:
+    if not isinstance(source, Experiment | TrainingPanel):
+        raise TypeError(f"{kind.__name__} needs an Experiment or a TrainingPanel, not {source!r}.")
+
+
+def experiment_of(source: Source) -> Experiment:
+    return source if isinstance(source, Experiment) else source.experiment
+
+
+def follow(panel: Panel, source: Source, refresh: Callable[[], object]) -> None:
+    """Refresh `panel`, while it is open, whenever a `TrainingPanel` stops or moves to another environment."""
+    if isinstance(source, TrainingPanel):
+        source._followers[panel] = panel.guarded(refresh)
+
+
+def _paced(job: Callable[[], None], every: float, share: float) -> Callable[[], None]:
+    """`job`, skipped unless `every` seconds have passed and it stays within its `share` of the time."""
+    due = time.monotonic() + every
 
     def run() -> None:
         nonlocal due
         if (started := time.monotonic()) >= due:
             job()
-            due = started + max(interval, (time.monotonic() - started) / SHARE_OF_TIME)
+            due = started + max(every, (time.monotonic() - started) / share)
 
     return run

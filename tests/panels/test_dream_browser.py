@@ -1,0 +1,88 @@
+"""The dream notebook, as a user takes it."""
+
+import re
+
+import nbformat
+from PIL import Image
+from playwright.sync_api import expect
+
+PLAY, DREAM, CHECK, LATENTS = 1, 2, 4, 5
+STATE = """
+import threading
+games = globals().get("games", set()) | {game}
+print("threads", sum(t.name == "workbench-panel" for t in threading.enumerate()), "open", sum(not g.play.closed for g in games))
+print("actions", sorted({int(action) for episode in game.episodes for action in episode.actions}))
+"""
+
+
+def test_keyboard_play_branching_and_latents(lab):
+    path = lab.folder / "05_dream.ipynb"
+    notebook = nbformat.read(path, 4)
+    notebook.cells += map(nbformat.v4.new_code_cell, [STATE, "panels.LatentsPanel(exp, steps=60)"])
+    nbformat.write(notebook, path)
+    page = lab.open(path.name)
+    lab.run_all()
+    play, dream, latents, keys = lab.cell(PLAY), lab.cell(DREAM), lab.cell(LATENTS), page.keyboard
+    screen, caption = play.locator(".wb-screen"), play.locator(".wb-caption")
+
+    def picture():
+        return screen.locator("canvas").first.evaluate("canvas => canvas.toDataURL()")
+
+    # Keys reach the game, and not JupyterLab, where `a` would insert a cell.
+    expect(screen.locator("canvas")).to_have_count(3)
+    cells, first = page.locator(".jp-Cell").count(), picture()
+    screen.click()
+    for key, action in ("ArrowUp", "RIGHT"), ("ArrowDown", "LEFT"):
+        keys.down(key)
+        expect(caption).to_have_text(re.compile(f"action {action}$"))
+        keys.up(key)
+        expect(caption).to_contain_text("action NOOP")
+    keys.press("a")
+    expect(caption).to_have_text(re.compile(r"Step ([3-9]\d|\d{3,}) "))  # further than it may run with no receipt
+    assert picture() != first and page.locator(".jp-Cell").count() == cells
+
+    # Pause, re-sync, and single steps by button and by the agent.
+    keys.press("Enter")
+    keys.press("r")
+    expect(caption).to_contain_text("in sync")
+    play.get_by_role("button", name="FIRE", exact=True).click()
+    play.get_by_role("button", name="Step").click()
+    expect(caption).to_have_text(re.compile("dreaming for 1 .* action FIRE"))
+    lab.run_cell(CHECK)
+    expect(lab.cell(CHECK)).to_contain_text("threads 0 open 1 actions [0, 1, 2, 3]")
+    play.get_by_role("button", name="Play").click()
+    expect(screen).to_be_focused()
+    keys.press("p")
+    expect(play.get_by_label("Player")).to_have_value("the agent")
+
+    # Running the cell again, in mid-game, leaves one environment and no thread.
+    lab.run_cell(PLAY)
+    expect(caption).to_contain_text("Step 0 ")
+    lab.run_cell(CHECK)
+    expect(lab.cell(CHECK)).to_contain_text("threads 0 open 1 actions []")
+
+    # Branch elsewhere, edit the actions, and export.
+    dream.get_by_role("slider").first.press("Home")
+    expect(dream.locator(".wb-strip tr").nth(1).locator("td").first).to_have_text("0")
+    actions = dream.locator(".wb-panel").get_by_role("textbox", name="action")
+    actions.fill("RIHGT")
+    actions.press("Enter")
+    expect(dream.locator(".wb-error")).to_contain_text("Did you mean 'RIGHT'?")
+    actions.fill("RIGHT*7 LEFT")
+    actions.press("Enter")
+    expect(dream.locator(".wb-strip")).to_contain_text("Difference")
+    dream.get_by_role("button", name="Export GIF").click()
+    expect(dream).to_contain_text("Saved exports")
+    with Image.open(lab.folder / "exports" / "dream-1.gif") as gif:
+        assert gif.n_frames == 16
+
+    # Jump to a surprise, and scrub on from there.
+    jump = latents.get_by_role("button", name=re.compile(r"Step \d+")).first
+    step = int(jump.inner_text().split()[1])
+    jump.click()
+    expect(latents).to_contain_text(f"Step {step}: surprise")
+    latents.get_by_role("slider").first.press("ArrowLeft")
+    expect(latents).to_contain_text(f"Step {step - 1}: surprise")
+    latents.get_by_role("slider").last.press("ArrowRight")
+    expect(latents).to_contain_text("in class 1;")
+    assert page.locator(".wb-error").count() == 0

@@ -1,0 +1,90 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from tests.common import TINY, nested_pendulum, same_weights, tiny, trained
+from workbench import panels
+from workbench.panels import play
+
+LOOKING = [panels.ReconstructionViewer, panels.WatchPanel, panels.DreamPanel, panels.LatentsPanel]
+NAME = "<script>$\\nonsense$"
+
+
+def odd_names():
+    env = gym.make("CartPole-v1", max_episode_steps=12)
+    picture = gym.spaces.Box(0, 255, (16, 16, 3), np.uint8)
+    space = gym.spaces.Dict({NAME: env.observation_space, NAME + "1": picture, NAME + "2": picture})
+    env.unwrapped.get_action_meanings = lambda: [NAME, "other"]
+    blank = np.zeros(picture.shape, np.uint8)
+    return gym.wrappers.TransformObservation(env, lambda x: {NAME: x, NAME + "1": blank, NAME + "2": blank}, space)
+
+
+def walk(widget):
+    yield widget
+    for child in getattr(widget, "children", ()):
+        yield from walk(child)
+
+
+def control(panel, description):
+    return next(widget for widget in walk(panel.widget) if getattr(widget, "description", None) == description)
+
+
+@pytest.mark.parametrize("kind", [*LOOKING, panels.TrainingPanel])
+def test_names_stay_text_and_export_never_overwrites(kind, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    panel = kind(trained(odd_names, 1))
+    markup = "".join(widget.value for widget in walk(panel.widget) if type(widget).__name__ == "HTML")
+    assert "&lt;script&gt;" in markup and "<script>" not in markup
+    for _ in range(2):
+        control(panel, "Export PNG").click()
+    assert panel.error.value == "" and len(list(tmp_path.glob("exports/*.png"))) == 2
+    panel.close()
+
+
+def test_panels_follow_the_picker_from_images_to_vectors():
+    picker = panels.EnvironmentPicker("pong")
+    training = panels.TrainingPanel(picker, **TINY)
+    followers = [kind(training, steps=12) for kind in LOOKING] + [game := panels.PlayPanel(training)]
+    control(followers[2], "action").value = "LEFT"
+    pong, picker.value = game.play, "pendulum"
+    assert [panel.error.value for panel in (training, *followers)] == [""] * 6
+    assert all(len(panel.view.traces) == 3 for panel in followers[:-1]) and pong.closed
+    control(game, "action").value = 1.5
+    control(game, "Step").click()
+    assert game.episodes[0].actions.tolist() == [[1.5]] and game.terminated == [False]
+    for panel in *followers, training, picker:
+        panel.close()
+
+
+def test_multi_part_actions_are_edited_one_line_each():
+    panel = panels.DreamPanel(trained(nested_pendulum, 1))
+    control(panel, "Dream for").value = 3
+    control(panel, "sign").value, control(panel, "torque").value = "1 -1", "0.5*2 2"
+    actions = panel.view.futures[0].actions
+    assert actions["sign"].tolist() == [1, -1, -1] and actions["torque"].tolist() == [[0.5], [0.5], [2]]
+    control(panel, "Actions").value, control(panel, "Observe up to step").value = "recorded", 29
+    assert len(panel.view.futures[0]) == 1 and panel.error.value == ""
+    panel.close()
+
+
+def test_training_through_the_panel_is_the_same_training():
+    watched, plain = tiny(), tiny()
+    panel = panels.TrainingPanel(watched, seconds=4)
+    viewer = panels.DreamPanel(panel)
+    panel.start()
+    while panel._runner.running:
+        control(viewer, "New episode").click()
+    plain.train(steps=watched.steps, progress=False, callback=lambda: plain.updates < watched.updates or plain.stop())
+    assert watched.updates == plain.updates > 0 and same_weights(watched, plain)
+    assert panel.error.value == viewer.error.value == ""
+    viewer.close()
+    panel.close()
+
+
+def test_a_game_that_no_browser_paints_waits_and_then_pauses(monkeypatch):
+    monkeypatch.setattr(play, "PATIENCE", 2)
+    panel = panels.PlayPanel(tiny("Pendulum-v1"), fps=60)
+    control(panel, "Play").click()
+    panel._runner._thread.join(60)
+    assert not panel._runner.running and len(panel.episodes[0]) == 2 * play.RECEIPT_EVERY
+    panel.close()

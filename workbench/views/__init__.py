@@ -1,0 +1,10 @@
+"""Looking inside a world model. Each view holds arrays, draws itself with matplotlib, and exports as PNG or GIF."""
+
+from workbench.views.comparing import reconstruction
+from workbench.views.dreaming import dream, horizon_error
+from workbench.views.latent_state import latents
+from workbench.views.metrics import METRICS, curves
+from workbench.views.playing import Play
+from workbench.views.watching import watch
+
+__all__ = ["METRICS", "Play", "curves", "dream", "horizon_error", "latents", "reconstruction", "watch"]

@@ -1,0 +1,134 @@
+"""Any action space as a row of controls, each a choice or a number, that a person sets by name or by key."""
+
+import contextlib
+import itertools
+import re
+import weakref
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from workbench.experiment import Experiment
+from workbench.models import nested
+from workbench.naming import check_names
+
+_JOYSTICK = {"ArrowUp": "UP", "ArrowDown": "DOWN", "ArrowLeft": "LEFT", "ArrowRight": "RIGHT", " ": "FIRE"}
+_AXES = [("ArrowLeft", "ArrowRight"), ("ArrowDown", "ArrowUp")]
+_meanings: weakref.WeakKeyDictionary[Experiment, list[str]] = weakref.WeakKeyDictionary()
+
+
+class Control(NamedTuple):
+    """Its setting is an index into `choices` or, without any, a number from `low` to `high`."""
+
+    name: str
+    choices: list[str]
+    low: float
+    high: float
+
+    def label(self, setting: float) -> str:
+        return self.choices[int(setting)] if self.choices else f"{setting:.3g}"
+
+    def write(self, settings: Sequence[float]) -> str:
+        """A sequence as text, such as `LEFT*3 NOOP`."""
+        runs = [(label, len(list(run))) for label, run in itertools.groupby(map(self.label, settings))]
+        return " ".join(label + f"*{count}" * (count > 1) for label, count in runs)
+
+    def read(self, text: str, steps: int) -> list[float]:
+        """`steps` settings from such text. The last one is held."""
+        settings: list[float] = []
+        for word in text.replace(",", " ").split() or [""]:
+            label, star, count = word.partition("*")
+            if star and not (count.isdecimal() and int(count)):
+                raise ValueError(f"Cannot read {word!r}. To repeat an action, write {self.label(self.high)}*3.")
+            settings += [self._setting(label)] * min(int(count or 1), steps)
+        return (settings + settings[-1:] * steps)[:steps]
+
+    def _setting(self, label: str) -> float:
+        if self.choices:
+            label = label.upper() if label.upper() in self.choices else label
+            check_names("action", [label], self.choices)
+            return self.choices.index(label)
+        with contextlib.suppress(ValueError):  # a bound may be given as `label` rounds it
+            if (
+                min(self.low, float(self.label(self.low)))
+                <= float(label)
+                <= max(self.high, float(self.label(self.high)))
+            ):
+                return min(max(float(label), self.low), self.high)
+        raise ValueError(f"{self.name} takes numbers from {self.low:g} to {self.high:g}, not {label!r}.")
+
+
+class Controls(list[Control]):
+    """The controls of an experiment, in the order of the agent's action vector."""
+
+    def __init__(self, exp: Experiment) -> None:
+        self._actions = exp.agent.actions
+        for name, (_, leaf) in nested.leaves(self._actions.space, "action").items():
+            for at in np.ndindex(leaf.shape or ()):
+                title = name + (str(list(at)) if np.prod(leaf.shape or ()) > 1 else "")
+                if isinstance(leaf, gym.spaces.Box):
+                    self.append(Control(title, [], float(leaf.low[at]), float(leaf.high[at])))
+                    continue
+                counts = np.reshape(nested.class_counts(leaf) or np.full(leaf.shape or (), 2), leaf.shape or ())
+                first = np.broadcast_to(getattr(leaf, "start", 0), counts.shape)[at]
+                self.append(Control(title, [str(first + i) for i in range(counts[at])], 0, int(counts[at]) - 1))
+        if len(self) == 1 and self[0].choices and len(names := _action_names(exp)) == len(self[0].choices):
+            self[0] = self[0]._replace(choices=names)
+        self.joystick = "NOOP" in self[0].choices
+
+    def split(self, vectors: np.ndarray) -> list[np.ndarray]:
+        """Each control's part of the agent's (..., width) vectors."""
+        return np.split(vectors, np.cumsum([len(control.choices) or 1 for control in self])[:-1], -1)
+
+    def settings(self, actions: Any) -> np.ndarray:
+        """The environment's actions as (..., controls) settings."""
+        parts = zip(self, self.split(self._actions.from_env(actions)), strict=True)
+        return np.stack([x.argmax(-1) if c.choices else np.interp(x[..., 0], (-1, 1), c[2:]) for c, x in parts], -1)
+
+    def actions(self, settings: Any) -> Any:
+        """The inverse of `settings`."""
+        parts = [
+            x[..., None] == np.arange(len(c.choices)) if c.choices else np.interp(x[..., None], c[2:], (-1, 1))
+            for c, x in zip(self, np.moveaxis(np.asarray(settings, float), -1, 0), strict=True)
+        ]
+        return self._actions.to_env(np.concatenate(parts, -1, dtype=float))
+
+    def label(self, settings: Sequence[float]) -> str:
+        return ", ".join(control.label(setting) for control, setting in zip(self[:6], settings, strict=False))
+
+    def pressed(self, keys: Collection[str], resting: Sequence[float]) -> list[float]:
+        """The settings while `keys` are held, by a browser's names for them. `key_help` says how."""
+        settings, choices = list(resting), self[0].choices
+        if self.joystick:
+            held = {_JOYSTICK[key] for key in keys if key in _JOYSTICK}
+            if "UP" not in choices and "DOWN" not in choices:  # a paddle, as in Pong, where RIGHT goes up
+                held = {{"UP": "RIGHT", "DOWN": "LEFT"}.get(word, word) for word in held}
+            words = [set(re.findall("|".join(_JOYSTICK.values()), choice)) for choice in choices]
+            if fitting := [index for index, needed in enumerate(words) if needed and needed <= held]:
+                settings[0] = max(fitting, key=lambda index: len(words[index]))
+        else:
+            for index, (control, (less, more)) in enumerate(zip(self, _AXES, strict=False)):
+                if (less in keys) != (more in keys):
+                    settings[index] = control.low if less in keys else control.high
+        for digit in range(min(len(choices), 10)):
+            if str(digit) in keys:
+                settings[0] = digit
+        return settings
+
+    def key_help(self) -> str:
+        if self.joystick:
+            return "Arrow keys move, and Space fires."
+        axes = zip(self, ("← and →", "↓ and ↑"), strict=False)
+        arrows = " ".join(f"{keys} set {c.name} to {c.label(c.low)} and {c.label(c.high)}." for c, keys in axes)
+        return arrows + " Digits pick a choice, counting from 0." * (len(self[0].choices) > 2)
+
+
+def _action_names(exp: Experiment) -> list[str]:
+    if exp not in _meanings:
+        with contextlib.closing(exp._make_env()) as env:
+            names = getattr(env.unwrapped, "get_action_meanings", list)()
+        names = [re.sub(r"[\s,*]+", "_", str(name)) for name in names]
+        _meanings[exp] = names if len(set(names)) == len(names) else []
+    return _meanings[exp]

@@ -1,0 +1,101 @@
+"""The categorical latents through an episode: what the model expected, what it then believed, and what each draws."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from workbench.experiment import Experiment
+from workbench.models.agent import Agent
+from workbench.models.distributions import Sampler, kl, latent_probs
+from workbench.models.rssm import State
+from workbench.training import looking
+from workbench.training.episode import Episode
+from workbench.views.comparing import side_by_side
+from workbench.views.figures import Bars, Chart
+from workbench.views.view import View, agent_of, whole
+
+UNUSED_NATS = 0.05
+APART = 5  # steps between two surprises, and before the first: the start of an episode always surprises
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Edit(View):
+    observations: Any  # one for each class
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Latents(View):
+    posterior: np.ndarray  # (n + 1, latents, classes) probabilities, once the step's observation is seen
+    prior: np.ndarray  # the same, before it is seen
+    classes: np.ndarray  # (n + 1, latents), as sampled from the posterior
+    surprise: np.ndarray  # (n + 1,): KL(posterior ‖ prior), in nats
+    information: np.ndarray  # (latents,): the mean KL from a latent's posterior to its average over the episode
+    unused: list[int]
+    _source: tuple[Agent, Episode, State]
+
+    def surprises(self, count: int = 5) -> list[int]:
+        """The steps that the model expected least, the most surprising first."""
+        found: list[int] = []
+        for step in np.argsort(-self.surprise).tolist():
+            if all(abs(step - other) >= APART for other in [0, *found]):
+                found.append(step)
+        return found[: whole("count", count, 1)]
+
+    def edit(self, step: int, latent: int) -> Edit:
+        """Decode the state of `step` with one `latent` set to each of its classes in turn."""
+        (agent, episode, states), (_, count, classes) = self._source, self.posterior.shape
+        step, latent = self.index(step), whole("latent", latent, 0, count - 1)
+        deter, stoch = (x.repeat(classes, 1) for x in states.at(step))
+        stoch[:, latent * classes : (latent + 1) * classes] = torch.eye(classes, device=agent.device)
+        edited = looking.decode(agent, State(deter, stoch).features, episode.observations, np.full(classes, step))
+        sampled = self.classes[step, latent]
+        rows = {"Unedited": looking.take(agent.observations.space, edited, np.full(classes, sampled)), "Edited": edited}
+        fields = side_by_side(agent, np.arange(classes), rows, "Change, brightened")
+        for video in (video for label, video in fields["videos"].items() if label.endswith("Change, brightened")):
+            video *= 255 // max(video.max(), 1)  # one latent of many changes little
+        fields["traces"] = [trace._replace(x_label="class") for trace in fields["traces"]]
+        return Edit(
+            title=f"Latent {latent} at step {step}",
+            captions=[f"Latent {latent} in class {choice}; the model had {sampled}" for choice in range(classes)],
+            observations=edited,
+            **fields,
+        )
+
+
+@torch.no_grad()
+def latents(exp: Experiment, episode: Episode, seed: int = 0) -> Latents:
+    """The posterior and the prior at each step of `episode`."""
+    agent, time = agent_of(exp, episode), np.arange(len(episode) + 1)
+    states, logits = looking.observe(agent, episode, len(episode), Sampler(whole("seed", seed, 0), agent.device))
+    posterior, prior = latent_probs(logits), latent_probs(agent.rssm.prior(states.deter))
+    surprise = kl(posterior, prior).numpy(force=True)
+    information = kl(posterior.unsqueeze(-2), posterior.mean(0).unsqueeze(-2)).mean(0).numpy(force=True)
+    unused = np.flatnonzero(information < UNUSED_NATS).tolist()
+
+    likeliest = State(states.deter, F.one_hot(prior.argmax(-1), prior.shape[-1]).flatten(-2).to(states.stoch))
+    expected, model = (looking.decode(agent, x.features, episode.observations, time) for x in (likeliest, states))
+    fields = side_by_side(
+        agent, time, {"Real": episode.observations, "Expected": expected, "Reconstructed": model}, None
+    )
+    grids = {"Prior": prior.numpy(force=True), "Posterior": posterior.numpy(force=True)}
+    fields["videos"] |= {name: matplotlib.colormaps["magma"](x, bytes=True)[..., :3] for name, x in grids.items()}
+    names = [f"{latent}{' unused' * (latent in unused)}" for latent in range(len(information))]
+    usage = np.broadcast_to(information, (len(time), len(names)))
+    return Latents(
+        title=f"{len(names)} latents of {prior.shape[-1]} classes; {len(unused)} unused in this episode",
+        captions=[f"Step {step}: surprise {surprise[step]:.3g} nats" for step in time],
+        charts=[Chart("Surprise", time, {"KL": surprise}, note="The KL from the posterior to the prior, in nats.")],
+        bars=[Bars("What each latent carries, in nats", names, usage, float(np.log(prior.shape[-1])) or 1.0)],
+        posterior=grids["Posterior"],
+        prior=grids["Prior"],
+        classes=states.stoch.reshape(prior.shape).argmax(-1).numpy(force=True),
+        surprise=surprise,
+        information=information,
+        unused=unused,
+        _source=(agent, episode, states),
+        **fields,
+    )

@@ -1,0 +1,64 @@
+"""What each metric means and what healthy looks like, and the curves of a run."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+
+from workbench.experiment import Experiment
+from workbench.naming import check_names
+from workbench.views.figures import Chart
+from workbench.views.view import View, agent_of
+
+METRICS = {  # column: title, meaning, what healthy looks like
+    "score": ("Score", "A training game's unclipped return.", "rises, once the model is good."),
+    "relative_error": (
+        "Relative error",
+        "Reconstruction error over that of the mean frame.",
+        "falls well below 1. At 1, only the background is learned.",
+    ),
+    "loss/obs": ("Reconstruction loss", "How badly the state redraws the observation.", "falls fast, then slowly."),
+    "loss/dyn": (
+        "Dynamics loss",
+        "What an observation adds to the prediction, in nats.",
+        "rises as the latents fill, then eases. Stuck at free_nats, they are empty or all is foreseen.",
+    ),
+    "length": ("Game length", "The steps in a training game.", "grows where staying alive pays."),
+    "loss": ("Total loss", "The weighted sum that is minimised.", "falls, mostly with the reconstruction loss."),
+    "loss/rep": ("Representation loss", "The same KL, training the posterior.", "equals the dynamics loss."),
+    "loss/rew": ("Reward loss", "How badly rewards are predicted.", "falls, with bumps at new rewards."),
+    "loss/con": ("Continue loss", "How badly an episode's end is predicted.", "falls to a little above 0."),
+    "loss/policy": ("Actor loss", "Log-probabilities weighted by advantage.", "wanders near 0; judge by the score."),
+    "loss/value": ("Critic loss", "The critic's error on imagined returns.", "falls, and rises when returns change."),
+    "loss/repval": ("Replay critic loss", "The critic's error on real steps.", "follows the critic loss."),
+    "entropy": (
+        "Policy entropy",
+        "How undecided the actor is, in nats.",
+        "sinks slowly. An early crash ends exploring.",
+    ),
+    "imagined_return": (
+        "Imagined return",
+        "The discounted return in the model's dreams.",
+        "moves with the score. Rising alone, the actor exploits the model's errors.",
+    ),
+    "return_scale": ("Return scale", "The spread that divides advantages.", "is 1 until returns differ, then smooth."),
+    "grad_norm": ("Gradient norm", "The gradient's size before clipping.", "settles. If it keeps growing, lower lr."),
+}
+
+
+def curves(exp: Experiment, names: Sequence[str] | None = None) -> View:
+    """The columns `names` of `exp.metrics` against steps; by default all. `loss/obs` is the sum over the keys."""
+    agent_of(exp)
+    table = exp.metrics
+    table["loss/obs"] = table.filter(like="loss/obs/").sum(axis=1, min_count=1)
+    known = [name for name in dict.fromkeys([*METRICS, *table]) if name not in ("relative_error", "step", "update")]
+    if names is None:
+        names = [name for name in known if name != "seconds" and not name.startswith("loss/obs/")]
+    check_names("metric", names := [names] if isinstance(names, str) else names, known)
+    return View(title=f"{exp.steps:,} steps, {exp.updates:,} updates", charts=[curve(table, name) for name in names])
+
+
+def curve(table: pd.DataFrame, name: str) -> Chart:
+    rows = table.reindex(columns=["step", name]).dropna().to_numpy(float)
+    title, *explanation = METRICS.get(name, (name,))
+    note = "{}\nHealthy: {}".format(*explanation) if explanation else ""
+    return Chart(title, rows[:, 0], {title: rows[:, 1]}, "training step", note)

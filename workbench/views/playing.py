@@ -1,0 +1,151 @@
+"""One stream of actions that drives both the real environment and the model's dream of it."""
+
+import collections
+import copy
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from workbench.experiment import Experiment
+from workbench.models.distributions import Sampler
+from workbench.naming import check_names
+from workbench.training import looking
+from workbench.training.episode import Episode
+from workbench.views.comparing import side_by_side
+from workbench.views.controls import Controls
+from workbench.views.view import View, agent_of, whole
+
+KEPT = 200  # steps that `view` can show
+
+
+class Play:
+    """`step(action)` moves the game and the dream, which sees the game only at a `reset` or a `sync`.
+
+    `real` and `dreamed` are their observations now. With `sync_every`, the dream lasts at most that many steps.
+    """
+
+    def __init__(self, exp: Experiment, seed: int = 0, sync_every: int | None = None) -> None:
+        self._agent, self._seed = looking.onlooker(agent_of(exp)), whole("seed", seed, 0)
+        self.sync_every = None if sync_every is None else whole("sync_every", sync_every, 1)
+        self.controls, self._sampler = Controls(exp), Sampler(seed, self._agent.device)
+        self._finished: list[tuple[Episode, bool]] = []
+        self._steps: list[tuple[Any, Any, float]] = []  # an observation, and the action and reward that led to it
+        self._shown: collections.deque[tuple[Any, Any, str]] = collections.deque(maxlen=KEPT)
+        self.closed, self._env = False, exp._make_env()
+        try:
+            self.reset()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def episodes(self) -> list[Episode]:
+        """What really happened, one `Episode` each, the one under way last."""
+        return [episode for episode, _ in self._finished + self._current()]
+
+    @property
+    def terminated(self) -> list[bool]:
+        """For each of `episodes`, whether it reached a terminal state, rather than being cut off or left."""
+        return [terminated for _, terminated in self._finished] + [self._terminated] * (len(self._steps) > 1)
+
+    def reset(self) -> None:
+        """Begin a new episode."""
+        self._check_open()
+        observation, _ = self._env.reset(seed=None if self._steps else self._seed)
+        self._finished += self._current()
+        self._steps, self._terminated, self.over = [], False, False
+        self._seen, self._scores = self._agent.rssm.initial(), np.zeros(2)
+        self._shown.clear()
+        self._observe(observation, None, torch.zeros(self._agent.actions.width, device=self._agent.device), 0.0)
+        self.sync()
+
+    @torch.no_grad()
+    def step(self, action: Any) -> None:
+        """Take an action of the environment in both worlds. Once the episode is `over`, `reset` comes first."""
+        self._check_open()
+        if self.over:
+            raise RuntimeError("This episode is over. Call reset() to begin another.")
+        agent = self._agent
+        vector = looking.action_vectors(agent, looking.stack(agent.actions.space, [action]), 1)[0]
+        if vector.abs().max() > 1.0001:
+            raise ValueError(f"The action {action} is outside {agent.actions.space}.")
+        action = agent.actions.to_env(vector.numpy(force=True))
+        observation, reward, terminated, truncated, _ = self._env.step(copy.deepcopy(action))
+        self._terminated, self.over = bool(terminated), bool(terminated or truncated)
+        self._observe(observation, action, vector, np.asarray(reward).item())
+        self._dreamt, self.ahead = agent.rssm.imagine(self._dreamt, vector, self._sampler), self.ahead + 1
+        self._scores += self._steps[-1][2], agent.reward.predict(self._dreamt.features[None]).item()
+        if self.sync_every is not None and self.ahead >= self.sync_every:
+            self._dreamt, self.ahead = self._seen, 0
+        self._show()
+
+    @torch.no_grad()
+    def agent_action(self, sees: str = "game") -> Any:
+        """The action that the agent samples now, from the real "game" or from the "dream" alone."""
+        check_names("thing to see", [sees], ("game", "dream"))
+        state = self._seen if sees == "game" else self._dreamt
+        return self._agent.actions.to_env(self._agent.actor(state.features).sample(self._sampler).numpy(force=True))
+
+    def sync(self) -> None:
+        """Bring the dream back to what the model makes of the real game."""
+        self._dreamt, self.ahead = self._seen, 0
+        if self._shown:
+            self._shown.pop()
+        self._show()
+
+    def view(self, steps: int = KEPT) -> View:
+        """The last `steps` of this episode, real beside dreamed."""
+        real, dreamed, captions = zip(*list(self._shown)[-whole("steps", steps, 1) :], strict=True)
+        space, end = self._agent.observations.space, len(self._steps)
+        rows = {"Real": looking.stack(space, list(real)), "Dream": looking.stack(space, list(dreamed))}
+        fields = side_by_side(self._agent, np.arange(end - len(real), end), rows, "Error")
+        return View(title="The game and the dream, under the same actions", captions=captions, **fields)
+
+    def close(self) -> None:
+        """Close the environment. The episodes stay."""
+        if not self.closed:
+            self.closed = True
+            self._env.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise RuntimeError("This game is closed. Make a new Play.")
+
+    @torch.no_grad()
+    def _observe(self, observation: Any, action: Any, vector: torch.Tensor, reward: float) -> None:
+        agent, self.real = self._agent, copy.deepcopy(observation)
+        is_first = torch.tensor([not self._steps], device=agent.device)
+        self._steps.append((self.real, action, reward))
+        tokens = agent.encoder.tokens(agent.observations.pack(observation, batch=()))
+        self._seen = agent.rssm.observe(self._seen, tokens[None], vector[None], is_first, self._sampler)[0].at(0)
+
+    def _show(self) -> None:
+        space, action = self._agent.observations.space, self._steps[-1][1]
+        decoded = looking.decode(
+            self._agent, self._dreamt.features[None], looking.stack(space, [self.real]), np.arange(1)
+        )
+        self.dreamed = looking.take(space, decoded, 0)
+        facts = [
+            f"Step {len(self._steps) - 1}" + (", the last" if self.over else ""),
+            f"dreaming for {self.ahead}" if self.ahead else "in sync",
+            "return {:.4g}, dreamed {:.1f}".format(*self._scores),
+            *([] if action is None else [f"action {self.controls.label(self.controls.settings(action).tolist())}"]),
+        ]
+        self._shown.append((self.real, self.dreamed, " · ".join(facts)))
+
+    def _current(self) -> list[tuple[Episode, bool]]:
+        if len(self._steps) < 2:
+            return []
+        observations, actions, rewards = map(list, zip(*self._steps, strict=True))
+        arrays = (
+            looking.stack(self._env.observation_space, observations),
+            looking.stack(self._env.action_space, actions[1:]),
+        )
+        return [(Episode(*arrays, np.array(rewards[1:])), self._terminated)]

@@ -1,0 +1,79 @@
+"""The agent plays, and shows what it thinks."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from workbench.experiment import Experiment
+from workbench.models.distributions import Categorical
+from workbench.training import looking
+from workbench.training.episode import Episode
+from workbench.views.comparing import side_by_side
+from workbench.views.controls import Controls
+from workbench.views.figures import Bars, Chart
+from workbench.views.view import View, agent_of, whole
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Watch(View):
+    episode: Episode
+    policy: dict[str, np.ndarray]  # by control: (n + 1, choices) probabilities, or (n + 1, 2) means and deviations
+    values: np.ndarray  # (n + 1,)
+    rewards: np.ndarray  # (n,): as predicted, beside `episode.rewards`
+
+
+@torch.no_grad()
+def watch(exp: Experiment, steps: int = 300, seed: int = 0) -> Watch:
+    """Play the episode of `exp.record(steps, seed)`, and keep what the agent thought at each step."""
+    agent, player, states = agent_of(exp), exp.policy(seed), []
+
+    def act(observation: Any) -> Any:
+        action = player(observation)
+        states.append(player.state.features)
+        return action
+
+    with contextlib.closing(exp._make_env()) as env:
+        episode = looking.play(act, env, whole("steps", steps, 1), seed)
+    act(looking.take(agent.observations.space, episode.observations, -1))
+    features, time, controls = torch.stack(states), np.arange(len(states)), Controls(exp)
+    values, rewards = (head.predict(features).numpy(force=True) for head in (agent.critic, agent.reward))
+    rewards[0] = np.nan  # none leads to the first step
+    real = np.append(np.nan, episode.rewards)
+    charts = [
+        Chart("Value", time, {"value": values}, note="The discounted reward that the agent expects from here on."),
+        Chart(
+            "Reward", time, {"real": real, "predicted": rewards}, note="As the model reads it from each step's state."
+        ),
+    ]
+
+    heads = agent.actor(features).parts
+    pairs = [[h.log_probs.exp()] * 2 if isinstance(h, Categorical) else [h.normal.loc, h.normal.scale] for h in heads]
+    centres, spreads = (controls.split(torch.cat(side, -1).numpy(force=True)) for side in zip(*pairs, strict=True))
+    policy, bars, taken = {}, [], controls.settings(episode.actions)
+    for control, centre, spread, chosen in zip(controls, centres, spreads, taken.T, strict=True):
+        if control.choices:
+            policy[control.name] = centre
+            bars.append(Bars(f"Probability of each {control.name}", control.choices, centre))
+        else:
+            half = (control.high - control.low) / 2
+            mean, deviation = control.low + (centre[:, 0] + 1) * half, spread[:, 0] * half
+            policy[control.name] = np.stack([mean, deviation], -1)
+            lines, note = {"taken": np.append(chosen, np.nan), "mean": mean}, "Thin lines: one deviation each way."
+            charts.append(Chart(control.name, time, lines, note=note, faint=[mean - deviation, mean + deviation]))
+
+    model = looking.decode(agent, features, episode.observations, time)
+    doing = [f"takes {controls.label(settings)}" for settings in taken] + ["the end"]
+    return Watch(
+        title=f"The agent after {exp.updates:,} updates: return {episode.rewards.sum():.4g} in {len(episode)} steps",
+        captions=[f"Step {step}: value {values[step]:.3g}, {doing[step]}" for step in time],
+        charts=charts,
+        bars=bars,
+        episode=episode,
+        policy=policy,
+        values=values,
+        rewards=rewards[1:],
+        **side_by_side(agent, time, {"Real": episode.observations, "Reconstructed": model}, None),
+    )
