@@ -1,12 +1,12 @@
 """The one object that a notebook holds."""
 
 import contextlib
+import dataclasses
 import math
 import os
 import threading
 import time
-import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,29 +15,29 @@ import numpy as np
 import pandas as pd
 
 from workbench.envs import make_env, resolve_name
+from workbench.envs.team import Team, env_or_team
 from workbench.models.agent import Agent
 from workbench.models.custom import Factory
 from workbench.models.observations import Observations
 from workbench.naming import check_names
-from workbench.training import checkpoints, looking, loop
+from workbench.training import checkpoints, looking, loop, minari_data, opening, recorded, team_looking, team_player
 from workbench.training.devices import choose_device
 from workbench.training.episode import Episode
 from workbench.training.folder import RunFolder
 from workbench.training.replay import GIB
-from workbench.training.settings import FIXED, Settings, checked_number, preset_settings
+from workbench.training.settings import Settings, checked_number, preset_settings
 from workbench.training.trainer import Trainer
 
-Env = str | Callable[[], gym.Env]
+Env = str | Callable[[], Any]  # the function makes a gymnasium.Env or a pettingzoo.ParallelEnv
 Folder = str | os.PathLike[str]
-
-_training_in: weakref.WeakValueDictionary[Path, "Experiment"] = weakref.WeakValueDictionary()
 
 
 class Experiment:
     """A DreamerV3 agent, its environment and its replay.
 
     Args:
-        env: An environment's name, or a function that makes a new environment at each call.
+        env: An environment's name, or a function that makes a new environment at each call: Gymnasium's, or a
+            PettingZoo parallel one (docs/teams.md).
         preset: "quick", "paper", "atari100k" or "dmc_proprio".
         seed: Decides the first weights, the sampling and the environments' episodes.
         folder: Where the run is saved. If it holds this run already, the experiment carries on with it.
@@ -66,12 +66,15 @@ class Experiment:
         given = preset_settings(preset, has_images=False).replace(changes)  # refuses bad settings early
         on_gpu = choose_device(given.device).type == "cuda"
 
-        def choose(space: gym.Space) -> Settings:
-            return preset_settings(preset, bool(Observations(space, given.key_kinds).images), on_gpu).replace(changes)
+        def choose(made: gym.Env | Team) -> Settings:
+            space = made.observation_space
+            kinds = team_player.key_kinds(space, given.key_kinds) if isinstance(made, Team) else given.key_kinds
+            settings = preset_settings(preset, bool(Observations(space, kinds).images), on_gpu)
+            return settings.replace({**changes, "key_kinds": kinds})
 
         options = {**(env_options or {}), **({"pixels": True} if pixels else {})}
         parts = {"encoder": encoder, "decoder": decoder, "extra_loss": extra_loss}
-        self._open(env, options, folder, choose, parts, take_over=True)
+        self._open(env, options, None if folder is None else RunFolder(folder), choose, parts, take_over=True)
 
     @classmethod
     def load(cls, folder: Folder, env: Env | None = None, *, replay: bool = True, **changes: Any) -> Self:
@@ -81,41 +84,26 @@ class Experiment:
         your own `encoder`, `decoder` or `extra_loss` needs them again here. With `replay=False`, this is a copy
         that has an empty replay and no folder.
         """
-        index = RunFolder(folder).index
-        if not index:
-            raise FileNotFoundError(f"There is no saved run in {Path(folder).expanduser().resolve()}.")
-        if env is None and index["env"]["name"] is None:
-            raise ValueError("This run's environment was made by a function. Pass it again: load(folder, env=...).")
-        parts = {name: changes.pop(name, None) for name in ("encoder", "decoder", "extra_loss")}
-        if missing := [f"{name}=..." for name in index["parts"] if parts.get(name) is None]:
-            raise ValueError(f"This run has parts of your own. Pass them again: load(folder, {', '.join(missing)}).")
-        saved = Settings().replace(index["settings"])
-        settings = saved.replace(changes if replay else {"replay_size": None, **changes})
-        fixed = [name for name in FIXED if name != "replay_size" or (replay and index["replay"])]
-        if refused := [name for name in fixed if getattr(settings, name) != getattr(saved, name)]:
-            raise ValueError(f"A saved run cannot change {', '.join(refused)}. Start a new experiment for that.")
-        name, options = index["env"]["name"], index["env"]["options"]
-        if name is not None and isinstance(env, str) and resolve_name(env) != name:
-            raise ValueError(f"This run is of {name}, not {env}. Leave env out, or start a new experiment.")
-        self = cls.__new__(cls)
-        env = name if env is None else env
-        self._open(env, options if isinstance(env, str) else {}, folder, lambda _: settings, parts, replay=replay)
-        if name is not None:  # a function that stands in for it leaves the record as it is
-            self._source = index["env"]
-        if not replay:
-            self._folder = None
+        saved = RunFolder(folder)
+        settings = opening.settings_to_load(saved, env, replay, changes)
+        source, parts = saved.index["env"], {name: changes.get(name) for name in opening.PARTS}
+        env = source["name"] if env is None else env
+        options, self = source["options"] if isinstance(env, str) else {}, cls.__new__(cls)
+        self._open(env, options, saved, lambda _: settings, parts, source if source["name"] else None, replay=replay)
         return self
 
     def _open(
         self,
         env: Env,
-        options: Mapping[str, Any] | None,
-        folder: Folder | None,
-        choose_settings: Callable[[gym.Space], Settings],
+        options: Mapping[str, Any],
+        folder: RunFolder | None,
+        choose_settings: Callable[[gym.Env | Team], Settings],
         parts: Mapping[str, Factory | None],
+        source: dict[str, Any] | None = None,
         take_over: bool = False,
         replay: bool = True,
     ) -> None:
+        """`source` is the run's record of its environment, which a function that stands in for it leaves as it is."""
         if isinstance(env, gym.Env) or not (isinstance(env, str) or callable(env)):
             raise TypeError(f"env must be a name or a function that makes a new environment, not {env!r}.")
         if options and not isinstance(env, str):
@@ -123,45 +111,29 @@ class Experiment:
                 "pixels and env_options are for an environment given by name. Set them inside your function."
             )
         self._env = resolve_name(env) if isinstance(env, str) else env
-        self._options = dict(options or {})
-        self._source = {"name": self._env if isinstance(self._env, str) else None, "options": self._options}
+        self._options = dict(options)
+        self._source = source or {"name": self._env if isinstance(self._env, str) else None, "options": self._options}
         self._copies: dict[Path, RunFolder] = {}
         self._stopping, self._busy = threading.Event(), threading.RLock()
         self._training: threading.Thread | None = None
-        self._envs: list[gym.Env] = []
+        self._envs: list[gym.Env | Team] = []
         try:
-            self._envs.append(self._make_env())
-            settings = choose_settings(self._envs[0].observation_space).with_widths()
-            self._envs.extend(self._make_env() for _ in range(settings.envs - 1))
-            self._folder = None if folder is None else RunFolder(folder)
+            self._envs.append(self._make())
+            settings = choose_settings(self._envs[0]).with_widths()
+            self._envs.extend(self._make() for _ in range(settings.envs - 1))
             self._trainer = Trainer(list(self._envs), settings, **{k: v for k, v in parts.items() if v is not None})
-            if self._folder is not None:
-                self._resume(self._folder, take_over, replay)
+            if folder is not None:
+                folder = opening.resume(self._trainer, folder, self._source, take_over, replay)
+            self._folder = folder if replay else None
         except BaseException:
             self.close()
             raise
-
-    def _resume(self, folder: RunFolder, take_over: bool, replay: bool) -> None:
-        """With `take_over`, this must be the very same run, and it stops an earlier experiment that trains there."""
-        earlier = _training_in.get(folder.path) if take_over else None
-        ours, theirs = self._described(), folder.index if earlier is None else earlier._described()
-        if theirs:
-            checkpoints.check_same(ours if take_over else {k: ours[k] for k in ("parts", "spaces")}, theirs, folder)
-        if earlier is not None:  # the cell that made it is being run again
-            earlier.stop()
-            self._folder = folder = RunFolder(folder.path)
-        folder.check_usable()
-        if folder.index:
-            folder.read_whole(lambda: checkpoints.restore(self._trainer, folder, replay))
-
-    def _described(self) -> dict[str, Any]:
-        return checkpoints.describe(self._trainer, self._source)
 
     # What there is so far.
 
     @property
     def steps(self) -> int:
-        """Actions taken in the training environments."""
+        """Steps of the training environments. In a team, all agents act in one step."""
         return self._trainer.steps
 
     @property
@@ -186,10 +158,12 @@ class Experiment:
         observations, replay = self.agent.observations, self._trainer.replay
         keys = [f"{key.name} ({key.kind}, {'×'.join(map(str, key.shape))})" for key in observations.keys]
         parameters = sum(weight.numel() for weight in self._trainer.learner.weights.values())
+        team = self._trainer.team
         facts = {
+            **({"agents": f"{', '.join(map(str, team.names))}, sharing one model"} if team else {}),
             "reads": ", ".join(keys + [f"{name} (left out)" for name in observations.ignored]),
             "model": f"size {self.settings.size}, {parameters:,} parameters, on {self.agent.device}",
-            "replay": f"up to {replay.capacity * self.settings.envs:,} steps, {replay.nbytes / GIB:.1f} GiB when full",
+            "replay": f"up to {replay.capacity * replay.streams:,} steps, {replay.nbytes / GIB:.1f} GiB when full",
             "folder": "none, so nothing is saved" if self._folder is None else self._folder.path.name,
             "so far": self._trainer.status(),
         }
@@ -198,27 +172,43 @@ class Experiment:
 
     # Training.
 
+    def add_episodes(self, data: Episode | Iterable[Episode] | Folder) -> int:
+        """Add recorded episodes to replay, all or none, and give their number of steps; see docs/recorded.md.
+
+        `data` is an `Episode`, several, or a local Minari dataset: its id, its folder or a `MinariDataset`.
+        """
+        episodes: Any = minari_data.episodes(data, self.agent) if minari_data.is_dataset(data) else data
+        self._check_not_training_elsewhere()
+        with self._busy:
+            return recorded.add_episodes(self._trainer, episodes if isinstance(episodes, Iterable) else [episodes])
+
     def train(
         self,
         seconds: float | None = None,
         steps: int | None = None,
         updates: int | None = None,
         *,
+        collect: bool = True,
         progress: bool = True,
         callback: Callable[[], object] | None = None,
     ) -> None:
         """Train this much more, up to the first limit reached, then save if there is a folder.
 
         An interrupt lets the current update finish, saves, and is then raised. `callback()` is called after every
-        step and update; it may look at the experiment, `save` it or `stop` it.
+        step and update; it may look at the experiment, `save` it or `stop` it. With `collect=False`, it only
+        learns from what replay holds, and no environment is stepped.
         """
         if not self._envs:
             raise RuntimeError("This experiment is closed. Make a new one, or load it from its folder.")
+        if not collect and steps is not None:
+            raise ValueError("With collect=False no steps are taken. Give updates= or seconds= instead.")
+        if not collect and not self._trainer.replay.can_sample(length := self.settings.batch_length):
+            raise ValueError(f"Replay holds no sequence of batch_length={length} steps. Call add_episodes() for more.")
         budget = loop.Budget(self._trainer, seconds=seconds, steps=steps, updates=updates)
         with self._exclusively(), loop.deferred_interrupt(self._stopping, self._trainer), self._saving_at_the_end():
             saved = time.monotonic()
             for _ in loop.turns(budget, self._stopping, progress):
-                self._trainer.advance()
+                self._trainer.advance(collect)
                 if self._folder is not None and time.monotonic() - saved > self.settings.save_every:
                     self.save()
                     saved = time.monotonic()
@@ -230,6 +220,10 @@ class Experiment:
         self._stopping.set()
         with self._busy:
             pass
+
+    def _check_not_training_elsewhere(self) -> None:
+        if self._training not in (None, threading.current_thread()):
+            raise RuntimeError("This experiment is training in another thread. Press Stop, or call stop(), first.")
 
     @contextlib.contextmanager
     def _exclusively(self) -> Iterator[None]:
@@ -248,34 +242,52 @@ class Experiment:
         """Also after an error: neither a failing environment nor a refused update has touched the weights."""
         with contextlib.ExitStack() as cleanup:
             if self._folder is not None:
-                cleanup.enter_context(self._folder.writing())
-                _training_in[self._folder.path] = self
-                cleanup.callback(_training_in.pop, self._folder.path)
+                cleanup.enter_context(opening.training_in(self._folder, self._trainer, self._source, self.stop))
             try:
                 yield
             finally:
                 self._trainer.log_updates()
-                if self._folder is not None and self.steps:  # a run that never began claims no folder
+                began = self.steps or self._trainer.replay.recorded
+                if self._folder is not None and began:  # a run that never began claims no folder
                     self.save()
 
     # Looking. None of this changes what training does next.
 
     def policy(self, seed: int = 0) -> looking.Policy:
-        """The agent for your own loop: `policy.reset()`, then `policy(observation)` for each action."""
-        return looking.Policy(self.agent, _whole("seed", seed, 0))
+        """The agent for your own loop: `policy.reset()`, then `policy(observation)` for each action.
+
+        A team's takes and gives dicts by agent.
+        """
+        team, seed = self._trainer.team, _whole("seed", seed, 0)
+        return looking.Policy(self.agent, seed) if team is None else team_looking.TeamPolicy(self.agent, team, seed)
 
     def evaluate(self, episodes: int = 10, seed: int = 0, *, max_steps: int = 27_000) -> np.ndarray:
-        """The unclipped return of each of `episodes` whole games, each cut off after `max_steps`."""
+        """The unclipped return of each of `episodes` whole games, each cut off after `max_steps`.
+
+        A team's return is the mean over its agents.
+        """
         counts = _whole("episodes", episodes, 1), _whole("seed", seed, 0), _whole("max_steps", max_steps, 1)
-        with contextlib.closing(self._make_env()) as env:
+        with contextlib.closing(self._make()) as env:
+            if isinstance(env, Team):
+                return team_looking.evaluate(self.agent, env, *counts)
             return looking.evaluate(self.agent, env, *counts)
 
-    def record(self, steps: int = 200, seed: int = 0, policy: str = "agent") -> Episode:
-        """One episode, up to `steps` long, played by the "agent" or at "random"."""
+    def record(self, steps: int = 200, seed: int = 0, policy: str = "agent", *, agent: Any = None) -> Episode:
+        """One episode, up to `steps` long, played by the "agent" or at "random".
+
+        In a team, it is the episode of the `agent` of that name, by default the first, and all follow `policy`.
+        """
         check_names("policy", [policy], ("agent", "random"))
-        with contextlib.closing(self._make_env()) as env:
-            player = self.agent if policy == "agent" else None
-            return looking.record(player, env, _whole("steps", steps, 1), _whole("seed", seed, 0))
+        steps, seed, team = _whole("steps", steps, 1), _whole("seed", seed, 0), self._trainer.team
+        if agent is not None and (team is None or agent not in team.names):
+            raise ValueError(f"There is no agent {agent!r}. " + (f"Choose from {team.names}." if team else "Omit it."))
+        player = self.agent if policy == "agent" else None
+        with _Ending(self._make_env(agent, random=player is None)) as env:
+            if team is None or agent is None:
+                episode = looking.record(player, env, steps, seed)
+            else:
+                episode = looking.play(team_looking.members(player, team, seed)[agent], env, steps, seed)
+            return dataclasses.replace(episode, terminated=env.terminated)
 
     def reconstruct(self, episode: Episode, seed: int = 0) -> Any:
         """What the model makes of each observation, like `episode.observations` in structure, dtype and units."""
@@ -307,8 +319,7 @@ class Experiment:
             raise FileExistsError(f"{target.path} holds another run. Choose a new folder.")
         else:
             target = self._copies.setdefault(target.path, target)
-        if self._training not in (None, threading.current_thread()):
-            raise RuntimeError("This experiment is training in another thread. Press Stop, or call stop(), first.")
+        self._check_not_training_elsewhere()
         with self._busy, target.writing():
             checkpoints.save(self._trainer, target, self._source, replay)
 
@@ -324,13 +335,26 @@ class Experiment:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _make_env(self) -> gym.Env:
-        env = make_env(self._env, **self._options) if isinstance(self._env, str) else self._env()
-        if not isinstance(env, gym.Env):
-            raise TypeError(f"The env function must return a gymnasium.Env, not {env!r}.")
+    def _make_env(self, name: Any = None, random: bool = False) -> gym.Env:
+        """A new environment to look at. Of a team, it is the seat of one agent, by default the first."""
+        if not isinstance(env := self._make(), Team):
+            return env
+        return team_looking.Seat(env, env.names[0] if name is None else name, None if random else self.agent)
+
+    def _make(self) -> gym.Env | Team:
+        env = make_env(self._env, **self._options) if isinstance(self._env, str) else env_or_team(self._env())
         if any(env.unwrapped is ours.unwrapped for ours in self._envs):
             raise ValueError("The env function returned the same environment twice. It must make a new one each time.")
         return env
+
+
+class _Ending(gym.Wrapper):
+    """Notes whether the latest step reached a terminal state."""
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self.terminated = bool(result[2])
+        return result
 
 
 def _whole(name: str, value: Any, least: int) -> int:

@@ -35,6 +35,8 @@ def describe(trainer: Trainer, env: dict[str, Any]) -> dict[str, Any]:
     for name, (_, leaf) in nested.leaves(actions.space, "action").items():
         bounds = f" from {leaf.low.tolist()} to {leaf.high.tolist()}" if isinstance(leaf, gym.spaces.Box) else ""
         spaces[f"action {name!r}"] = _layout(leaf) + bounds
+    if trainer.team is not None:
+        spaces["agents"] = ", ".join(map(str, trainer.team.names))
     return {"env": env, "settings": settings, "parts": dict.fromkeys(trainer.parts, "your own"), "spaces": spaces}
 
 
@@ -78,6 +80,8 @@ def save(trainer: Trainer, folder: RunFolder, env: dict[str, Any], with_replay: 
         index["collector"] = {"turn": collector.turn, "games": [player.record() for player in collector.players]}
         tensors |= {f"collector/{name}": value for name, value in collector.state._asdict().items()}
         tensors["collector/actions"] = collector.actions
+        if trainer.replay.recorded:
+            tensors["replay/recorded"] = torch.tensor(trainer.replay.recorded)
         for stream, player in enumerate(collector.players):
             tensors[f"collector/game/{stream}"] = torch.from_numpy(np.array(player.actions, np.float32))
     tensors = {name: value.to("cpu", copy=True).contiguous() for name, value in tensors.items()}
@@ -106,6 +110,7 @@ def restore(trainer: Trainer, folder: RunFolder, with_replay: bool) -> None:
     trainer.changes = index["changes"] + [{"step": trainer.steps, "update": trainer.updates, **changed}] * bool(changed)
     if with_replay and index["replay"]:
         restore_replay(trainer.replay, folder)
+        trainer.replay.recorded = tensors.get("replay/recorded", torch.empty(0)).tolist()
         collector.turn, collector.actions = index["collector"]["turn"], tensors["collector/actions"]
         collector.state = State(*(tensors[f"collector/{name}"].to(device) for name in State._fields))
         for stream, (player, record) in enumerate(zip(collector.players, index["collector"]["games"], strict=True)):

@@ -2,30 +2,38 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import gymnasium as gym
 import numpy as np
 import torch
 
+from workbench.envs.team import Team
 from workbench.models.agent import Agent
 from workbench.models.distributions import Sampler
 from workbench.models.rssm import State
-from workbench.training.player import Game, Player
+from workbench.training.player import Game, Player, Step
 from workbench.training.replay import Replay
+from workbench.training.team_player import TeamPlayer
 
 
 class Collector:
-    """The agent chooses actions for all environments in one batch, and they then take their steps in turn."""
+    """The agent chooses actions for all streams in one batch, and the environments then take their steps in turn."""
 
-    def __init__(self, envs: list[gym.Env], agent: Agent, replay: Replay, sampler: Sampler, seed: int) -> None:
+    def __init__(
+        self, envs: Sequence[gym.Env | Team], agent: Agent, replay: Replay, sampler: Sampler, seed: int
+    ) -> None:
         self.agent, self.replay, self.seed = agent, replay, seed
         self.act: Callable[..., tuple[State, torch.Tensor]] = functools.partial(agent.act, sampler=sampler)
-        self.players = [Player(env, agent) for env in envs]
-        self.steps = 0  # actions sent to the environments
+        self.players = [
+            TeamPlayer(env, agent, index) if isinstance(env, Team) else Player(env, agent, index)
+            for index, env in enumerate(envs)
+        ]
+        self.steps = 0  # of the environments
+        self.acted = 0  # agents, in the latest step
         self.turn = 0  # the environment that steps next
-        self.state = agent.rssm.initial(len(envs))
-        self.actions = torch.zeros(len(envs), agent.actions.width)
+        self.state = agent.rssm.initial(replay.streams)
+        self.actions = torch.zeros(replay.streams, agent.actions.width)
 
     def step(self) -> Game | None:
         """One step of one environment; gives the game that it finished, if any.
@@ -38,7 +46,8 @@ class Collector:
             if self.turn == 0:
                 self._choose_actions()
             player = self.players[self.turn]
-            self.replay.add(self.turn, player.step(self.actions[self.turn].numpy()))
+            self.acted = len(player.acting)
+            self._add(player.step(self.actions[player.rows].numpy()))
         except BaseException as error:
             self._start_afresh()
             if type(error) is ValueError:
@@ -50,16 +59,24 @@ class Collector:
         return player.game if player.game.over else None
 
     def _choose_actions(self) -> None:
-        for stream, player in enumerate(self.players):
+        for player in self.players:
             if not player.in_episode:
                 # The step count keeps a run that had to start afresh from repeating its first episodes.
-                seed = np.random.SeedSequence([self.seed, stream, self.steps]).generate_state(1)[0] >> 1
-                self.replay.add(stream, player.reset(int(seed)))
+                seed = np.random.SeedSequence([self.seed, player.index, self.steps]).generate_state(1)[0] >> 1
+                self._add(player.reset(int(seed)))
         newest = self.replay.newest()
         is_first, packed = torch.from_numpy(self.replay.arrays["is_first"][newest]), self.replay.observations(newest)
         self.state, actions = self.act(self.state, packed, self.actions, is_first)
         self.actions = actions.cpu()
-        self.replay.store_states(newest, self.state)
+        acting = [stream for player in self.players for stream in player.acting]
+        if len(acting) == self.replay.streams:
+            self.replay.store_states(newest, self.state)
+        else:  # the batch keeps its shape, so the rows of absent agents mean nothing
+            self.replay.store_states((acting, newest[1][acting]), State(*(part[acting] for part in self.state)))
+
+    def _add(self, steps: dict[int, Step]) -> None:
+        for stream, step in steps.items():
+            self.replay.add(stream, step)
 
     def _catch_up(self) -> None:
         if not all(player.catch_up() for player in self.players):

@@ -12,13 +12,19 @@ class Episode:
     """n + 1 observations, and the n actions and rewards between them. Time is the first axis of every array.
 
     Nested observations and actions are dicts or tuples of such arrays. A list with one value per step is stacked.
+    `terminated` says whether it reached a terminal state (True) or was only cut off (False); None is unknown.
     """
 
     observations: Any
     actions: Any
     rewards: np.ndarray
+    terminated: bool | None = None
 
     def __post_init__(self) -> None:
+        if self.terminated is not None:
+            if np.ndim(self.terminated) or self.terminated not in (True, False):
+                raise TypeError(f"terminated is one True or False for the whole episode, not {self.terminated!r}.")
+            object.__setattr__(self, "terminated", bool(self.terminated))
         object.__setattr__(self, "rewards", np.asarray(self.rewards, np.float64))
         if self.rewards.ndim != 1:
             raise ValueError(f"rewards must hold one number per step, but its shape is {self.rewards.shape}.")

@@ -24,24 +24,39 @@ class Game:
     score: float = 0.0
     length: int = 0
     over: bool = False
+    atari: bool | None = None  # whether the environment has an `AtariWrapper`; if None, the first step finds out
 
     def add(self, env: gym.Env, reward: Any, terminated: bool, truncated: bool, info: dict[str, Any]) -> None:
-        while isinstance(env, gym.Wrapper) and not isinstance(env, AtariWrapper):
-            env = env.env
-        atari = info if isinstance(env, AtariWrapper) else {}  # elsewhere, these keys may mean anything
+        if self.atari is None:
+            self.atari = _is_atari(env)
+        atari = info if self.atari else {}  # elsewhere, these keys may mean anything
         self.score += np.asarray(atari.get("raw_reward", reward)).item()
         self.length += 1
         self.over = bool(truncated or (terminated and atari.get("game_over", True)))
 
 
+def _is_atari(env: gym.Env) -> bool:
+    while isinstance(env, gym.Wrapper) and not isinstance(env, AtariWrapper):
+        env = env.env
+    return isinstance(env, AtariWrapper)
+
+
 class Player:
-    def __init__(self, env: gym.Env, agent: Agent) -> None:
-        self.env, self.agent = env, agent
+    """`reset` and `step` give what replay gains, by stream."""
+
+    def __init__(self, env: gym.Env, agent: Agent, index: int) -> None:
+        self.env, self.agent, self.index, self.atari = env, agent, index, _is_atari(env)
+        self.rows: int | slice = index  # its part of a batch over all streams
         self.forget()
+
+    @property
+    def acting(self) -> list[int]:
+        """The streams whose actions the next step takes."""
+        return [self.index]
 
     def forget(self) -> None:
         """Give up the current game. The next reset is seeded, like the first."""
-        self.game, self.in_episode = Game(), False
+        self.game, self.in_episode = Game(atari=self.atari), False
         self.actions: list[np.ndarray] = []  # of this game
         self.seed: int | None = None  # of the first reset
         self.random: dict[str, Any] | None = (
@@ -50,24 +65,25 @@ class Player:
         self.checksum = 0
         self.recorded_only = False  # the record was loaded, and the environment has yet to catch up with it
 
-    def reset(self, first_seed: int) -> Step:
+    def reset(self, first_seed: int) -> dict[int, Step]:
         if self.game.over:
             state = dict(self.env.np_random.bit_generator.state)
             self.random = state if state["bit_generator"] == "PCG64" else None  # Gymnasium's own, which JSON can hold
-            self.game, self.actions, self.checksum = Game(), [], 0
+            self.game, self.actions, self.checksum = Game(atari=self.atari), [], 0
         seed = first_seed if self.seed is None else None
         self.seed = first_seed if self.seed is None else self.seed
         observation, _ = self.env.reset(seed=seed)
         self.in_episode = True
-        return self._checked(observation, 0.0) | {"is_first": True}
+        return {self.index: self._checked(observation, 0.0) | {"is_first": True}}
 
-    def step(self, action: np.ndarray) -> Step:
+    def step(self, action: np.ndarray) -> dict[int, Step]:
         observation, reward, terminated, truncated, info = self.env.step(self.agent.actions.to_env(action))
         step = self._checked(observation, reward)
         self.actions.append(action)
         self.in_episode = not (terminated or truncated)
         self.game.add(self.env, reward, terminated, truncated, info)
-        return step | {"action": action, "is_first": False, "is_last": not self.in_episode, "is_terminal": terminated}
+        step |= {"action": action, "is_first": False, "is_last": not self.in_episode, "is_terminal": terminated}
+        return {self.index: step}
 
     def record(self) -> dict[str, Any]:
         """All that `catch_up` needs besides `actions`, as JSON holds it."""
@@ -96,11 +112,14 @@ class Player:
             self.reset(seed)
         return self.record() == record
 
-    def _checked(self, observation: Any, reward: Any) -> Step:
+    def _packed(self, observation: Any) -> dict[str, np.ndarray]:
         packed = self.agent.observations.pack(observation, batch=())
+        return {name: value.contiguous().numpy(force=True) for name, value in packed.items()}
+
+    def _checked(self, observation: Any, reward: Any) -> Step:
+        step = {f"obs/{name}": value for name, value in self._packed(observation).items()}
         if np.size(reward) != 1 or not np.isfinite(number := np.asarray(reward, np.float32).reshape(1)):
             raise ValueError(f"The reward is {reward}, not a finite number")
-        step = {f"obs/{name}": value.contiguous().numpy(force=True) for name, value in packed.items()}
         for array in (*step.values(), number):
             self.checksum = zlib.crc32(array.data, self.checksum)
         return step | {"reward": number[0]}

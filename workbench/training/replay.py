@@ -1,7 +1,7 @@
-"""Replay: one ring of steps per environment, with the latent state last computed for each step."""
+"""Replay: one ring of steps per agent of each environment, with the latent state last computed for each step."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,8 +43,8 @@ class Drawn(NamedTuple):
 class Replay:
     """`arrays` are (streams, capacity, ...). Step n of a stream, counted from its very first, is at n % capacity."""
 
-    def __init__(self, agent: Agent, settings: Settings, seed: int) -> None:
-        sizes = agent.rssm.sizes
+    def __init__(self, agent: Agent, settings: Settings, seed: int, team_size: int = 1) -> None:
+        sizes, self.streams = agent.rssm.sizes, settings.envs * team_size
         self.keys = [key.name for key in agent.observations.keys]
         self.classes, self.device = sizes.classes, agent.device
         fields: dict[str, tuple[tuple[int, ...], Any]] = {
@@ -58,8 +58,8 @@ class Replay:
         }
         step_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in fields.values())
         steps = settings.replay_size or min(DEFAULT_STEPS, DEFAULT_BYTES // step_bytes)
-        self.capacity = steps // settings.envs
-        self.nbytes = self.capacity * settings.envs * step_bytes
+        self.capacity = steps // self.streams
+        self.nbytes = self.capacity * self.streams * step_bytes
         if settings.replay_size and self.nbytes > (memory := psutil.virtual_memory().total):
             raise MemoryError(
                 f"replay_size={steps:,} needs {self.nbytes / GIB:.1f} GiB and this machine has {memory / GIB:.1f} GiB. "
@@ -68,17 +68,18 @@ class Replay:
         if self.capacity <= settings.batch_length:
             raise ValueError(
                 f"A replay of {steps:,} steps cannot hold a sequence of {settings.batch_length} for each of "
-                f"{settings.envs} environments. Raise replay_size."
+                f"{self.streams} {'environments' if team_size == 1 else 'agents'}. Raise replay_size."
             )
         # The system commits zeroed pages only as they are written, so memory grows with the steps collected.
         self.arrays = {
-            name: np.zeros((settings.envs, self.capacity, *shape), dtype) for name, (shape, dtype) in fields.items()
+            name: np.zeros((self.streams, self.capacity, *shape), dtype) for name, (shape, dtype) in fields.items()
         }
-        self.added = np.zeros(settings.envs, np.int64)  # steps ever added, per stream
-        self.fresh = np.zeros(settings.envs, np.int64)  # the first step that no batch has held yet
+        self.added = np.zeros(self.streams, np.int64)  # steps ever added, per stream
+        self.fresh = np.zeros(self.streams, np.int64)  # the first step that no batch has held yet
         self.clock = 0  # counts writes
-        self.written = np.zeros((settings.envs, self.capacity), np.int64)  # the clock at each step's latest write
+        self.written = np.zeros((self.streams, self.capacity), np.int64)  # the clock at each step's latest write
         self.random = np.random.default_rng(seed)
+        self.recorded: list[list[int]] = []  # of each inserted episode: its digest, its stream and its first step
 
     @property
     def oldest(self) -> np.ndarray:
@@ -99,10 +100,34 @@ class Replay:
         self._write((stream, self.added[stream] % self.capacity), {name: step.get(name, 0) for name in self.arrays})
         self.added[stream] += 1
 
+    def insert(self, episodes: Sequence[tuple[int, Mapping[str, np.ndarray], int]]) -> None:
+        """Copy whole episodes in, each given as its stream, its fields with time first, and its digest.
+
+        An episode under way in such a stream is cut in two: it ends as truncated, and begins again after them from
+        the same observation. They do not count as fresh, or batches would run through them in order.
+        """
+        used, waiting = sorted({stream for stream, _, _ in episodes}), {}
+        for stream in used:
+            newest = stream, (self.added[stream] - 1) % self.capacity
+            if self.added[stream] and not self.arrays["is_last"][newest]:
+                waiting[stream] = {name: array[newest].copy() for name, array in self.arrays.items()}
+                self._write(newest, {"is_last": True})
+        for stream, steps, digest in episodes:
+            self.recorded.append([digest, stream, int(self.added[stream])])
+            positions = (self.added[stream] + np.arange(len(steps["reward"]))) % self.capacity
+            self._write((stream, positions), {name: steps.get(name, 0) for name in self.arrays})
+            self.added[stream] += len(positions)
+        self.fresh[used] = self.added[used]
+        for stream, step in waiting.items():
+            self.add(stream, step | {"action": 0, "reward": 0, "is_first": True})
+
+    def state_fields(self, states: State) -> dict[str, np.ndarray]:
+        classes = states.stoch.detach().unflatten(-1, (-1, self.classes)).argmax(-1)
+        return {"deter": states.deter.numpy(force=True), "stoch": classes.numpy(force=True)}
+
     def store_states(self, slots: Slots, states: State, since: int | None = None) -> None:
         """A slot that was written after the clock read `since` is left alone: it may hold another step by now."""
-        classes = states.stoch.detach().unflatten(-1, (-1, self.classes)).argmax(-1)
-        values = {"deter": states.deter.numpy(force=True), "stoch": classes.numpy(force=True)}
+        values = self.state_fields(states)
         if since is not None and since != self.clock:
             same = self.written[slots] <= since
             slots = np.broadcast_to(slots[0], same.shape)[same], slots[1][same]

@@ -3,13 +3,14 @@
 import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
 
+from workbench.envs.team import Team
 from workbench.models.catalog import DreamerV3Catalog
 from workbench.models.custom import Factory
 from workbench.models.distributions import Sampler
@@ -25,9 +26,10 @@ CALIBRATION_STEPS = 1000
 
 
 class Trainer:
-    def __init__(self, envs: list[gym.Env], settings: Settings, **parts: Factory) -> None:
+    def __init__(self, envs: Sequence[gym.Env | Team], settings: Settings, **parts: Factory) -> None:
         """`parts` are the user's own, for `DreamerV3Catalog.build_agent`."""
         self.settings, self.parts = settings, list(parts)
+        self.team = envs[0] if isinstance(envs[0], Team) else None  # for its names and spaces
         device = choose_device(settings.device)
         weight_seed, sample_seed, replay_seed = np.random.SeedSequence(settings.seed).generate_state(3).tolist()
         catalog = DreamerV3Catalog(envs[0].observation_space, envs[0].action_space, settings.model_config())
@@ -36,7 +38,7 @@ class Trainer:
             self.agent = catalog.build_agent("torch", **parts).to(device)
         self.sampler = Sampler(sample_seed, device)
         self.learner = Learner(self.agent, settings, self.sampler)
-        self.replay = Replay(self.agent, settings, replay_seed)
+        self.replay = Replay(self.agent, settings, replay_seed, len(self.team.names) if self.team else 1)
         self.collector = Collector(envs, self.agent, self.replay, self.sampler, settings.seed)
         self.learn: Callable[..., Result] = self.learner.update
         if device.type == "cuda" and settings.graphs:
@@ -70,22 +72,22 @@ class Trainer:
         scores = list(itertools.islice(games, 5))
         return f"{self.steps:,} steps, {self.updates:,} updates" + (f", score {np.mean(scores):.1f}" if scores else "")
 
-    def advance(self) -> None:
-        """One update if one is due, else one step of one environment."""
+    def advance(self, collect: bool = True) -> None:
+        """One update if one is due, else one step of one environment. Without `collect`, an update that none owes."""
         started = time.perf_counter()
         try:
-            self._update() if self.update_due else self._collect()
+            self._update(collect) if not collect or self.update_due else self._collect()
         finally:
             self.seconds += time.perf_counter() - started
 
     def _collect(self) -> None:
         game = self.collector.step()
         if self._ready:
-            self.owed += self.settings.train_ratio
+            self.owed += self.settings.train_ratio * self.collector.acted
         if game is not None:
             self._log({"score": game.score, "length": game.length})
 
-    def _update(self) -> None:
+    def _update(self, owed: bool = True) -> None:
         if self.agent.device.type == "cpu":
             keep_freed_memory()
         if not self.updates and self.settings.gain:
@@ -107,7 +109,7 @@ class Trainer:
                 )
             self.replay.store_states(drawn.slots, result.states, drawn.clock)
             self.updates += 1
-            self.owed -= math.prod(shape)
+            self.owed -= math.prod(shape) * owed
         finally:
             self.learner.applying = False
         self._unlogged.append(metrics)
