@@ -92,6 +92,15 @@ def test_groups_are_read_at_the_same_budget_and_no_curve_outruns_a_seed(tmp_path
     assert list(study.curves["iqm"]) == list(study.curves["steps"]) and "stops with its shortest" in study.notes[0]
 
 
+def test_a_stale_or_missing_curve_is_pointed_out(tmp_path):
+    scored(tmp_path / "stale", {10: 3, 100: None})
+    study = compare(tmp_path / "stale")
+    assert list(study.table["iqm"]) == [3] and "the score at 100 steps is the one logged at 10" in study.notes[0]
+    scored(tmp_path / "late", {200: 1}, seed=1)
+    study = compare(tmp_path)
+    assert study.curves.empty and "no curve" in study.notes[0] and not study.figure().axes
+
+
 def test_by_wall_time(tmp_path):
     rising = {step: step for step in range(10, 201, 10)}
     scored(tmp_path / "fast", rising, seconds_per_step=0.05, lr=1)
@@ -190,6 +199,8 @@ def test_published_files_as_they_come(tmp_path, monkeypatch):
     for data in text.encode("utf-8-sig"), text.encode("utf-16"), gzip.compress(text.encode()):
         path.write_bytes(data)
         assert published.read_published(path)["a"]["(published)"][0].to_dict() == {10: 1, 30: 3}
+    write(path, [entry | {"method": "Ours"}, entry | {"task": " A", "seed": 1, "method": "OURS "}])
+    assert len(published.read_published(path)["a"]["Ours (published)"]) == 2
     monkeypatch.setattr(published, "MOST_BYTES", 1000)
     for data in b"", b"task,xs", b"{}", b"[1]", gzip.compress(text.encode())[:30], gzip.compress(b" " * 1001 + b"[]"):
         path.write_bytes(data)
@@ -205,7 +216,7 @@ def test_export(tmp_path):
     assert Image.open(tmp_path / "out" / "study.png").width > 600
     figure = study.figure()
     assert figure.axes[0].lines[0].get_xydata().tolist() == [[10, 1], [20, 3]]
-    assert [text.get_text() for text in figure.legends[0].get_texts()] == [r"_$\bad{$"]
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == [r"_$\bad{$, 1 seed"]
     with pytest.raises(ValueError, match="Unknown file ending '.xlsx'"):
         study.save(tmp_path / "study.xlsx")
 

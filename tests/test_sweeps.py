@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -179,6 +180,15 @@ def test_two_nodes_share_a_grown_sweep(tmp_path, monkeypatch):
     assert list(table["steps"]) == [STEPS, STEPS, 0, 0] and "retries=0 are used up" in table["error"][2]
     assert table["folder"][0] == str(earlier) and json.loads((earlier / "run.json").read_text())["number"] == 2
     assert not ray_processes()
+
+
+def test_a_wrong_address_is_refused_at_once(tmp_path):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        for address in f"127.0.0.1:{silent.getsockname()[1]}", "127.0.0.1":
+            with pytest.raises(ConnectionError, match="No Ray cluster answers"):
+                wb.sweep("cartpole", steps=1, folder=tmp_path, address=address)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_node_that_lacks_the_folder_says_so_and_writes_nothing(tmp_path):

@@ -133,9 +133,10 @@ def sweep(
     """
     _import(modules)
     given = {"preset": preset, "pixels": pixels, "env_options": flags.pairs(env_options)}
-    options = {name: value for name, value in given.items() if value} | flags.given_settings(settings)
+    options: dict[str, Any] = {name: value for name, value in given.items() if value} | flags.given_settings(settings)
     options |= dict(steps=steps, folder=folder, cpus=cpus, gpus=gpus, workers=workers, address=address, retries=retries)
-    result = sweeps.sweep(envs, flags.grid(word for words in grid for word in words), seeds, **options)
+    cells = flags.grid(word for words in grid for word in words)
+    result = sweeps.sweep(envs, cells, seeds, progress=sys.stdout.isatty(), **options)
     print(result, flush=True)
     if result.tracebacks:
         sys.exit("\n".join(f"workbench: error: {path}: {text}" for path, text in result.tracebacks.items()))

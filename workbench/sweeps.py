@@ -3,13 +3,16 @@
 import contextlib
 import dataclasses
 import importlib.util
+import logging
 import math
 import os
 import pickle
 import signal
+import socket
 import sys
 import threading
 import traceback
+import urllib.parse
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -98,7 +101,8 @@ def sweep(
             _check_fits(needs)
             for run in unfinished:
                 RunFolder(run.folder).label(run.labels)
-            with tqdm(desc="Runs", total=len(runs), initial=len(runs) - len(parcels), disable=not progress) as bar:
+            skipped = len(runs) - len(parcels)
+            with tqdm(desc="Runs", total=len(runs), initial=skipped, file=sys.stdout, disable=not progress) as bar:
                 errors = _train_all(parcels, steps, needs, retries, bar)
     table = pd.DataFrame([_row(run, errors) for run in runs])
     if errors:
@@ -138,7 +142,8 @@ def _pack(run: Run) -> bytes:
 
     spec = gym.registry[run.env] if isinstance(run.env, str) else None
     if spec is not None and str(spec.entry_point).startswith("__main__:"):
-        spec = dataclasses.replace(spec, entry_point=gym.envs.registration.load_env_creator(str(spec.entry_point)))
+        maker: Any = gym.envs.registration.load_env_creator(str(spec.entry_point))
+        spec = dataclasses.replace(spec, entry_point=maker)
     try:
         return cloudpickle.dumps((run.env, spec, run.arguments))
     except (TypeError, ValueError, RuntimeError, pickle.PicklingError) as error:
@@ -209,6 +214,20 @@ def _check_fits(needs: dict[str, float]) -> None:
         raise ValueError(f"No node fits cpus={needs['CPU']:g} and gpus={needs['GPU']:g}: there are {have}. Lower them.")
 
 
+def _check_answers(address: str) -> None:
+    """Ray would try a wrong address for many minutes."""
+    try:
+        parts = urllib.parse.urlsplit(address if "://" in address else f"//{address}")
+        if not (parts.hostname and parts.port):
+            raise ValueError("it is not HOST:PORT")
+        socket.create_connection((parts.hostname, parts.port), timeout=10).close()
+    except (OSError, ValueError) as error:
+        raise ConnectionError(
+            f"No Ray cluster answers at {address!r} ({error}). Give the address that `ray start --head` printed, "
+            "or leave it out to use this machine."
+        ) from None
+
+
 @contextlib.contextmanager
 def _connected(address: str | None, cpus: int | None) -> Iterator[None]:
     """Ray, for the length of the block. A connection that the user has made is used, and left open."""
@@ -219,6 +238,8 @@ def _connected(address: str | None, cpus: int | None) -> Iterator[None]:
             raise ValueError("Ray is connected already. Leave out address and workers, or call ray.shutdown() first.")
         yield
         return
+    if address not in (None, "auto"):
+        _check_answers(str(address))
     with contextlib.ExitStack() as cleanup:
         options: dict[str, Any] = {"address": address}
         cleanup.callback(ray.shutdown)
@@ -229,7 +250,7 @@ def _connected(address: str | None, cpus: int | None) -> Iterator[None]:
             options = {"address": "local", "num_cpus": cpus, "include_dashboard": False, "object_store_memory": 2**28}
         on_sigterm = signal.getsignal(signal.SIGTERM)
         try:
-            ray.init(**options, logging_level="ERROR")
+            ray.init(**options, logging_level=logging.ERROR)
         finally:
             if threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put its own in place

@@ -22,7 +22,8 @@ def draw(curves: pd.DataFrame, x: str, metric: str) -> Figure:
     charts = curves.groupby("env", sort=False)
     columns = min(3, max(1, len(charts)))
     rows, width = max(1, math.ceil(len(charts) / columns)), max(7.5, 4.4 * columns)
-    labels = [textwrap.fill(label, 80) for label in styles]
+    counts = {label: "–".join(map(str, sorted({n.min(), n.max()}))) for label, n in curves.groupby("group")["seeds"]}
+    labels = [textwrap.fill(f"{label}, {counts[label]} seed{'s' * (counts[label] != '1')}", 80) for label in styles]
     across = max(1, int(width * 11 / (8 + max(map(len, labels), default=0))))
     figure = Figure((width, 3.2 * rows + 0.3 + 0.22 * math.ceil(len(labels) / across)), layout="constrained")
     for place, (env, chart) in enumerate(charts, 1):
@@ -44,8 +45,7 @@ def draw(curves: pd.DataFrame, x: str, metric: str) -> Figure:
         axes.set_axisbelow(True)
         axes.spines[["top", "right"]].set_visible(False)
     lines = [Line2D([], [], color=colour, ls=dash, lw=1.8) for colour, dash in styles.values()]
-    seeds = " or ".join(map(str, sorted(curves["seeds"].unique())))
-    title = f"Interquartile mean and 95% bootstrap interval; seeds: {seeds}"
+    title = "Interquartile mean over seeds, with a 95% bootstrap interval"
     legend = figure.legend(lines, labels, loc="outside lower center", ncols=across, frameon=False, title=title)
     legend.get_title().set(fontsize=9, color="#555555")
     for text in legend.get_texts():

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import re
+import unicodedata
 import zlib
 from pathlib import Path
 from typing import Any
@@ -33,11 +34,13 @@ def read_published(path: str | os.PathLike[str]) -> dict[str, dict[str, list[pd.
         except (ValueError, EOFError, RecursionError, gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(f"{path} cannot be read: {error}. {_FORMAT}") from None
     tasks: dict[str, dict[str, dict[str, pd.Series]]] = {}
+    spellings: dict[str, str] = {}
     for number, entry in enumerate(entries, 1):
         try:
             if not isinstance(entry, dict) or (missing := {"task", "seed", "xs", "ys"} - entry.keys()):
                 raise ValueError(f"it lacks {', '.join(sorted(missing))}" if isinstance(entry, dict) else "no object")
-            label = f"{str(entry.get('method') or '').strip()} (published)".strip()
+            method = unicodedata.normalize("NFKC", str(entry.get("method") or "")).strip(" .")
+            label = spellings.setdefault(method.casefold(), f"{method} (published)".strip())
             seeds = tasks.setdefault(_plain(str(entry["task"])), {}).setdefault(label, {})
             if (seed := str(entry["seed"]).strip()) in seeds:
                 raise ValueError(f"seed {seed} of {entry['task']} comes twice")

@@ -103,6 +103,11 @@ def compare(
             facts = {name: group[0].facts.get(name) for name in names if name != "name"}
             curves.append(curve.assign(env=env, group=label, published=False))
             table.append({"env": env, "group": label, **facts, "seeds": len(group), x: common, **_at(curve, common)})
+            latest = max(max(seed.index[seed.index <= common], default=0) for seed in seeds)
+            if curve.empty:
+                notes.append(f"{env}, {label}: no curve, since one run ends before another's first {metric}.")
+            elif 0 < latest < 0.8 * common:
+                notes.append(f"{env}, {label}: the {metric} at {common:,.0f} {x} is the one logged at {latest:,.0f}.")
             if end < 0.75 * max(totals[label]):
                 notes.append(f"{env}, {label}: the curve stops with its shortest run, at {end:,.0f} {x}.")
         for label, seeds in _published_for(env, groups, tasks, frames_per_step, reach, notes).items():
@@ -112,8 +117,8 @@ def compare(
             table.append({"env": env, "group": label, "seeds": len(seeds), x: common, **_at(curve, common)})
     if few := sorted({row["seeds"] for row in table if row["seeds"] < ENOUGH_SEEDS}):
         notes.append(
-            f"Too few seeds: {' or '.join(map(str, few))} in a group. One gives no interval, and with fewer than "
-            f"{ENOUGH_SEEDS} it comes out too narrow, so read a difference as a hint."
+            f"Too few seeds: {' or '.join(map(str, few))} in a group. With fewer than {ENOUGH_SEEDS}, an interval is "
+            f"too narrow, so read a difference as a hint.{' One seed gives no interval.' * (1 in few)}"
         )
     for note in notes if warn else ():
         warnings.warn(note, stacklevel=2)
@@ -143,7 +148,7 @@ def _curve(seeds: list[pd.Series], edges: np.ndarray, keep: float | None = None)
     if len(seeds) > 1 and len(values):
         options = {"n_resamples": RESAMPLES, "method": "percentile", "batch": 200, "rng": 0}
         low, high = stats.bootstrap([values], iqm, axis=1, **options).confidence_interval
-    middle = iqm(values, 1) if len(values) else []
+    middle = iqm(values, 1) if len(values) else np.empty(0)
     xs = places[means.index].to_numpy(float)
     return pd.DataFrame({"x": xs, "seeds": len(seeds), "iqm": middle, "low": low, "high": high})
 

@@ -18,7 +18,8 @@ _STYLE = """<style>
 .wb-study { max-width: 100%; object-fit: contain; align-self: flex-start; }
 [data-jp-theme-light="false"] .wb-study { filter: invert(0.93) hue-rotate(180deg); }
 .wb-warning { padding: 4px 10px; border-left: 3px solid var(--jp-warn-color1); overflow-wrap: anywhere; }
-.wb-download { color: var(--jp-content-link-color); margin-right: 12px; }
+.wb-panel a.wb-download { color: var(--jp-content-link-color); text-decoration: underline; margin-right: 12px; }
+.wb-panel .dataframe :is(th, td) { text-align: left; padding-right: 20px; }
 </style>"""
 
 
@@ -82,7 +83,7 @@ class StudyPanel(Panel):
         self._notes.value = "".join(f'<div class="wb-warning">{html.escape(text)}</div>' for text in study.notes)
         table = study.table[["env", "group", "seeds", study.x, "iqm", "low", "high"]]
         table = table.rename(columns={study.x: f"at {study.x}", "iqm": f"{study.metric} (interquartile mean)"})
-        self._table.value = table.to_html(index=False, border=0, na_rep="–", float_format=_number)
+        self._table.value = table.to_html(index=False, border=0, justify="left", na_rep="–", float_format=_number)
         csv = study.curves.to_csv(index=False).encode()
         self._links.value = _STYLE + _link("csv", "text/csv", csv) + _link("png", "image/png", self.snapshot())
 
