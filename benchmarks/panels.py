@@ -3,7 +3,7 @@
     python benchmarks/panels.py                                         # about ten minutes
     python benchmarks/panels.py --seconds 3 --rounds 1 --dream-seconds 5  # only to see that it works
 
-The panels run in real JupyterLab and headless Chromium, which compete for the same cores, so this needs the `dev` extra.
+The panels run in real JupyterLab and headless Chromium, which compete for the same cores. It needs the `dev` extra.
 """
 
 import argparse

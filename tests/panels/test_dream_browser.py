@@ -10,7 +10,8 @@ PLAY, DREAM, CHECK, LATENTS = 1, 2, 4, 5
 STATE = """
 import threading
 games = globals().get("games", set()) | {game}
-print("threads", sum(t.name == "workbench-panel" for t in threading.enumerate()), "open", sum(not g.play.closed for g in games))
+threads = sum(thread.name == "workbench-panel" for thread in threading.enumerate())
+print("threads", threads, "open", sum(not g.play.closed for g in games))
 print("actions", sorted({int(action) for episode in game.episodes for action in episode.actions}))
 """
 

@@ -46,6 +46,7 @@ def test_panels_follow_the_picker_from_images_to_vectors():
     training = panels.TrainingPanel(picker, **TINY)
     followers = [kind(training, steps=12) for kind in LOOKING] + [game := panels.PlayPanel(training)]
     control(followers[2], "action").value = "LEFT"
+    training.experiment.close()
     pong, picker.value = game.play, "pendulum"
     assert [panel.error.value for panel in (training, *followers)] == [""] * 6
     assert all(len(panel.view.traces) == 3 for panel in followers[:-1]) and pong.closed
@@ -69,11 +70,12 @@ def test_multi_part_actions_are_edited_one_line_each():
 
 def test_training_through_the_panel_is_the_same_training():
     watched, plain = tiny(), tiny()
-    panel = panels.TrainingPanel(watched, seconds=4)
+    panel = panels.TrainingPanel(watched, seconds=600)
     viewer = panels.DreamPanel(panel)
     panel.start()
-    while panel._runner.running:
+    while panel._runner.running and watched.updates < 3:
         control(viewer, "New episode").click()
+    panel.stop()
     plain.train(steps=watched.steps, progress=False, callback=lambda: plain.updates < watched.updates or plain.stop())
     assert watched.updates == plain.updates > 0 and same_weights(watched, plain)
     assert panel.error.value == viewer.error.value == ""

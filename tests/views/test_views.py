@@ -14,8 +14,13 @@ from tests.common import nested_pendulum, same_weights, tiny, trained
 from workbench import views
 from workbench.training.looking import take
 
-model = functools.cache(trained)
 KINDS = ["CartPole-v1", "Pendulum-v1", "ALE/Pong-v5", "Blackjack-v1", nested_pendulum]
+
+
+@functools.cache
+def model(env):
+    with trained(env) as exp:
+        return exp
 
 
 def same(one, other):
@@ -119,10 +124,11 @@ def test_no_later_observation_leaks_into_a_dream(env, actions):
     with torch.no_grad():
         exp.agent.rssm.posterior.logits.weight.mul_(100)  # so that any observation it sees shows in the sample
     episode, space = exp.record(20), exp.agent.observations.space
+    space.seed(0)
 
     def futures(changed_from):
-        order = np.r_[:changed_from, np.full(21 - changed_from, 3)]
-        changed = wb.Episode(take(space, episode.observations, order), episode.actions, episode.rewards[order[1:] - 1])
+        observations = [take(space, episode.observations, t) if t < changed_from else space.sample() for t in range(21)]
+        changed = wb.Episode(observations, episode.actions, episode.rewards + (np.arange(1, 21) >= changed_from))
         view = views.dream(exp, changed, start=10, steps=8, actions=actions)
         return [(future.observations, future.actions, future.rewards) for future in view.futures]
 

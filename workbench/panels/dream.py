@@ -24,7 +24,7 @@ class DreamPanel(EpisodePanel):
         self._horizon = slider("Dream for", "300px", value=15, min=1, max=100, continuous_update=False)
         self._mode = menu("Actions", {"as recorded": "recorded", "the agent's": "agent", "as edited": "edited"})
         self._futures = menu("Futures", {str(count): count for count in range(1, 7)}, "120px", value=3)
-        self._editor, self._sample, self._quiet = widgets.VBox(), 0, False
+        self._editor, self._sample = widgets.VBox(), 0
         self._open(
             "dream",
             row(self._again, self._policy, self._status),
@@ -49,7 +49,7 @@ class DreamPanel(EpisodePanel):
                 box.observe(self._edited, "value")
             for box in earlier:
                 close_widgets(box)
-            self._set_quietly(self._mode, "recorded")
+            self._mode.value = "recorded"
         self._controls = controls
         return len(episode) - 1
 
@@ -67,19 +67,14 @@ class DreamPanel(EpisodePanel):
     def _edited(self, _: object) -> None:
         with self._lock:
             if not self._quiet:
-                self._set_quietly(self._mode, "edited")
+                with self._quietly():
+                    self._mode.value = "edited"
                 self._scrub(None)
 
     def _resample(self) -> None:
-        self._sample += 1
-        self._scrub(None)
-
-    def _set_quietly(self, control: widgets.ValueWidget, value: str) -> None:
-        self._quiet = True
-        try:
-            control.value = value
-        finally:
-            self._quiet = False
+        with self._lock:
+            self._sample += 1
+            self._draw()
 
     def _draw(self) -> None:
         episode, steps, boxes = self._played, self._horizon.value, self._editor.children
@@ -94,7 +89,8 @@ class DreamPanel(EpisodePanel):
         view.charts.insert(1, self._overall(min(self._horizon.value, len(episode))).charts[0])
         if self._mode.value != "edited":
             settings = self._controls.settings(view.futures[0].actions).T
-            for control, box, column in zip(self._controls, boxes, settings, strict=True):
-                self._set_quietly(box, control.write(column))
+            with self._quietly():
+                for control, box, column in zip(self._controls, boxes, settings, strict=True):
+                    box.value = control.write(column)
         self.view = view
         self._stage.show(view, None)

@@ -1,8 +1,10 @@
 """The panels that scrub through one episode: its reconstruction, the agent's thoughts, or the latents."""
 
+import contextlib
 import html
 import itertools
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import ipywidgets as widgets
@@ -29,6 +31,7 @@ class EpisodePanel(Panel):
         self._source, self._steps, self._seeds = source, whole("steps", steps, 1), itertools.count(1)
         super().__init__()
         self._lock = threading.RLock()  # the training thread brings new episodes too
+        self._quiet = False
         self._stage, self._status = stage, widgets.HTML().add_class("wb-status")
         self._policy = menu("Played by", {"the agent": "agent", "random actions": "random"})
         self._again = button(self, "New episode", "refresh", self._record)
@@ -55,7 +58,7 @@ class EpisodePanel(Panel):
         return exp.record(self._steps, seed, self._policy.value)
 
     def _record(self, *_: object) -> None:
-        with self._lock:
+        with self._quietly():
             exp = experiment_of(self._source)
             last = self._look(exp, next(self._seeds))
             self._step.max = self._play.max = last
@@ -63,6 +66,16 @@ class EpisodePanel(Panel):
             self._draw()
             untrained = "The model is untrained, so there is little to see yet."
             self._status.value = html.escape(self._summary(exp)) if exp.updates else untrained
+
+    @contextlib.contextmanager
+    def _quietly(self) -> Iterator[None]:
+        """Set controls without the redraws that a user's change would bring."""
+        with self._lock:
+            before, self._quiet = self._quiet, True
+            try:
+                yield
+            finally:
+                self._quiet = before
 
     def _summary(self, exp: Experiment) -> str:
         return f"{self.view.title}."
@@ -74,7 +87,8 @@ class EpisodePanel(Panel):
     def _scrub(self, _: object) -> None:
         """Not `guarded`: a snapshot at each step would make scrubbing lag."""
         with self._lock, self.showing_errors():
-            self._draw()
+            if not self._quiet:
+                self._draw()
 
     def _draw(self) -> None:
         self._stage.show(*self._shown())

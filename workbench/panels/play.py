@@ -89,7 +89,7 @@ class PlayPanel(Panel):
 
     def _follow(self) -> None:
         with self._lock:
-            if (exp := experiment_of(self._source)) is not self._exp:
+            if (exp := experiment_of(self._source)) is not self._exp and not self.closed:
                 earlier, self.play, self._exp = self.play, Play(exp), exp
                 earlier.close()
                 self._lay_out_controls()

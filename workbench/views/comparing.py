@@ -42,7 +42,8 @@ def side_by_side(
 
     `difference` labels a video of that between the first two rows. A row that ends early goes on in grey.
     """
-    videos, traces, labels = {}, [], list(rows)
+    videos: dict[str, np.ndarray] = {}
+    traces, labels = [], list(rows)
     for key in agent.observations.images:
         prefix = f"{key.name}: " if len(agent.observations.images) > 1 else ""
         shown = [(label, _viewable(key.pack(pick(row, key.path)).numpy(force=True))) for label, row in rows.items()]

@@ -128,7 +128,7 @@ class Controls(list[Control]):
 def _action_names(exp: Experiment) -> list[str]:
     if exp not in _meanings:
         with contextlib.closing(exp._make_env()) as env:
-            names = getattr(env.unwrapped, "get_action_meanings", list)()
+            names: list[str] = getattr(env.unwrapped, "get_action_meanings", list)()
         names = [re.sub(r"[\s,*]+", "_", str(name)) for name in names]
         _meanings[exp] = names if len(set(names)) == len(names) else []
     return _meanings[exp]

@@ -9,6 +9,7 @@ import torch
 
 from workbench.experiment import Experiment
 from workbench.models.distributions import Sampler
+from workbench.models.rssm import State
 from workbench.naming import check_names
 from workbench.training import looking
 from workbench.training.episode import Episode
@@ -24,6 +25,9 @@ class Play:
 
     `real` and `dreamed` are their observations now. With `sync_every`, the dream lasts at most that many steps.
     """
+
+    ahead: int  # steps since the dream last saw the game
+    _dreamt: State
 
     def __init__(self, exp: Experiment, seed: int = 0, sync_every: int | None = None) -> None:
         self._agent, self._seed = looking.onlooker(agent_of(exp)), whole("seed", seed, 0)
