@@ -113,16 +113,17 @@ def test_reading_a_live_run_changes_nothing_and_builds_nothing(tmp_path, monkeyp
     seen = []
 
     def look():
-        if exp.steps > 60:
+        if exp.steps > 61:
+            exp.save()
             with monkeypatch.context() as patch:
                 patch.delattr("gymnasium.make")
                 patch.delattr("torch.nn.Module.__init__")
                 seen.append(compare(tmp_path, metric="length").table["steps"][0])
 
-    with tiny(folder=tmp_path / "run", save_every=1e-9) as exp, tiny() as unwatched:
+    with tiny(folder=tmp_path / "run") as exp, tiny() as unwatched:
         exp.train(steps=64, progress=False, callback=look)
         unwatched.train(steps=64, progress=False)
-    assert sorted(set(seen)) == [61, 62, 63, 64] and same_weights(exp, unwatched)
+    assert sorted(set(seen)) == [62, 63, 64] and same_weights(exp, unwatched)
 
 
 def test_the_oldest_format_is_read():

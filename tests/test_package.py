@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 TRAIN = """
 import sys
-sys.modules.update(dict.fromkeys(["IPython", "ipywidgets", "ipykernel", "jupyterlab"]))  # importing these now fails
+sys.modules.update(dict.fromkeys(["IPython", "ipywidgets", "ipykernel", "jupyterlab", "ray"]))  # importing these fails
 import workbench as wb
 exp = wb.Experiment("CartPole-v1", size="nano")
 exp.train(updates=2)
@@ -25,7 +25,7 @@ def python(*arguments, **options):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installs_and_trains_outside_the_checkout_without_jupyter(source, tmp_path):
+def test_installs_and_trains_outside_the_checkout_without_jupyter_or_ray(source, tmp_path):
     if source == "wheel":
         python("-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)  # by way of the source archive
         package = next(tmp_path.glob("*.whl"))
