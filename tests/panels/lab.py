@@ -132,6 +132,7 @@ def _wait_for_url(server, runtime, log):
     deadline = time.monotonic() + PATIENCE
     while server.poll() is None and time.monotonic() < deadline:
         if "Control-C" in log.read_text():  # The last line of the start-up banner.
-            return json.loads(next(runtime.glob("jpserver-*.json")).read_text())["url"]
+            with contextlib.suppress(StopIteration, json.JSONDecodeError):  # The file may still be on its way.
+                return json.loads(next(runtime.glob("jpserver-*.json")).read_text())["url"]
         time.sleep(0.2)
     raise RuntimeError(f"JupyterLab did not start:\n{log.read_text()}")
