@@ -282,7 +282,7 @@ class Experiment:
         if agent is not None and (team is None or agent not in team.names):
             raise ValueError(f"There is no agent {agent!r}. " + (f"Choose from {team.names}." if team else "Omit it."))
         player = self.agent if policy == "agent" else None
-        with _Ending(self._make_env(agent, random=player is None)) as env:
+        with contextlib.closing(_Ending(self._make_env(agent, random=player is None))) as env:
             if team is None or agent is None:
                 episode = looking.record(player, env, steps, seed)
             else:
