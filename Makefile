@@ -2,7 +2,7 @@ CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: lab test lint env browser
+.PHONY: lab test lint gpu env browser
 
 lab: env
 	"$(BIN)/jupyter" lab --ip=localhost $(LAB_FLAGS) notebooks/01_start.ipynb
@@ -15,6 +15,14 @@ lint: env
 	"$(BIN)/ruff" format --check .
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
+
+# Needs CUDA. With the `bench` extra, it also times SheepRL.
+gpu: env
+	"$(BIN)/python" -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch finds no CUDA device here.')"
+	"$(BIN)/python" -m pytest tests/gpu
+	"$(BIN)/python" benchmarks/boxing.py
+	for size in 12m 200m; do \
+	"$(BIN)/python" benchmarks/update.py --device cuda --size $$size --tasks Pong --updates 50 --rounds 1 || exit; done
 
 env: .venv/.ready
 

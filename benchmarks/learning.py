@@ -1,14 +1,16 @@
 """What the `quick` preset has learned when the time is up.
 
-    python benchmarks/learning.py                       # CartPole for 120 s on three seeds, Pong for 180 s
-    python benchmarks/learning.py --env Pendulum-v1 --seconds 120 --seeds 0 1 2
+    python benchmarks/learning.py                       # CartPole, Pendulum, Pong and Breakout: about 22 minutes
+    python benchmarks/learning.py --env Acrobot-v1 --seconds 120 --seeds 0 1 2
 
 Vector tasks report the mean return of ten fresh episodes. Image tasks report the relative reconstruction error on a
-fresh episode of random play; `--pictures` saves real frames above their reconstructions.
+fresh episode of random play; `--pictures` saves real frames above their reconstructions. Each line also has the share
+of the run that went to anything but the learner: acting, the environments, replay and logging.
 """
 
 import argparse
 import statistics
+import time
 from pathlib import Path
 
 import numpy as np
@@ -18,12 +20,32 @@ import workbench as wb
 from workbench.training.looking import SETTLING_STEPS, relative_error
 
 FRESH_SEED = 1000
-DEFAULTS = [("CartPole-v1", 120, [0, 1, 2]), ("ALE/Pong-v5", 180, [0])]
+DEFAULTS = [
+    ("CartPole-v1", 60, range(5)),
+    ("Pendulum-v1", 120, range(5)),
+    ("ALE/Pong-v5", 180, [0]),
+    ("ALE/Breakout-v5", 180, [0]),
+]
+
+
+def train(exp, seconds):
+    """Gives the share of the time that was spent outside the learner."""
+    learn, spent = exp._trainer.learn, []
+
+    def timed(batch):
+        started = time.perf_counter()
+        result = learn(batch)
+        spent.append(time.perf_counter() - started)
+        return result
+
+    exp._trainer.learn, started = timed, time.perf_counter()
+    exp.train(seconds=seconds, progress=False)
+    return 1 - sum(spent) / (time.perf_counter() - started)
 
 
 def run(env, seconds, seed, pictures):
     with wb.Experiment(env, seed=seed, device="cpu") as exp:
-        exp.train(seconds=seconds, progress=False)
+        outside = train(exp, seconds)
         if not exp.agent.observations.images:
             measure, result = "mean return", exp.evaluate(10, seed=FRESH_SEED).mean()
         else:
@@ -35,7 +57,7 @@ def run(env, seconds, seed, pictures):
                 frames = np.pad(np.stack([real[steps], model[steps]]), [(0, 0), (0, 0), (1, 1), (1, 1), (0, 0)])
                 sheet = np.vstack([np.hstack(row) for row in frames]).repeat(2, 0).repeat(2, 1)
                 Image.fromarray(sheet).save(pictures / f"{Path(env).name}-{seed}.png")
-        totals = f"{exp.steps:,} steps, {exp.updates:,} updates"
+        totals = f"{exp.steps:,} steps, {exp.updates:,} updates, {outside:.0%} outside the learner"
         print(f"{env}, {seconds:g} s, seed {seed}: {measure} {result:.4g} ({totals})", flush=True)
         return result
 

@@ -23,6 +23,14 @@ def inverse_rms(x: Tensor) -> Tensor:
     return torch.full_like(length, NORM_EPSILON).addcmul_(length, length, value=1 / x.shape[-1]).rsqrt_()
 
 
+def _times(x: Tensor, scale: Tensor, out: Tensor | None = None) -> Tensor:
+    """x · scale. A short scale is repeated over neighbouring pixels, so that it fills the CPU's vectors."""
+    if len(scale) >= 32 or x.ndim < 2 or not x.is_contiguous():
+        return torch.mul(x, scale, out=out)
+    rows = None if out is None else out.flatten(-2)
+    return torch.mul(x.flatten(-2), scale.repeat(x.shape[-2]), out=rows).view_as(x)
+
+
 def norm_silu(x: Tensor, scale: Tensor) -> Tensor:
     if not applies_to(x):
         return F.silu(F.rms_norm(x.float(), scale.shape, scale, NORM_EPSILON)).to(x.dtype)
@@ -37,17 +45,34 @@ class _NormSilu(torch.autograd.Function):
         inverse = inverse_rms(x)
         normed = x * inverse
         ctx.save_for_backward(normed, inverse, scale)
-        return F.silu(normed * scale, inplace=True)
+        return F.silu(_times(normed, scale), inplace=True)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         normed, inverse, scale = ctx.saved_tensors
-        gradient = torch.ops.aten.silu_backward(gradient, normed * scale)
+        gradient = torch.ops.aten.silu_backward(gradient, _times(normed, scale)).contiguous()
         along = gradient * normed
         radial = (along @ scale).unsqueeze(-1)  # the part that only lengthens x, which the norm undoes
-        of_x = gradient.mul_(scale).addcmul_(normed, radial, value=-1 / len(scale)).mul_(inverse)
+        of_x = _times(gradient, scale, gradient).addcmul_(normed, radial, value=-1 / len(scale)).mul_(inverse)
         return of_x, along.reshape(-1, len(scale)).sum(0)
+
+
+def squared_error(output: Tensor, target: Tensor) -> Tensor:
+    """Summed over the last axis. `target` has no gradient, and is used up."""
+    return _SquaredError.apply(output, target) if applies_to(output) else (output - target).square().sum(-1)
+
+
+class _SquaredError(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, target: Tensor) -> Tensor:
+        ctx.save_for_backward(shortfall := target.sub_(output))
+        return torch.linalg.vector_norm(shortfall, dim=-1).square_()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return ctx.saved_tensors[0] * (-2 * gradient).unsqueeze(-1), None
 
 
 def tanh(x: Tensor) -> Tensor:

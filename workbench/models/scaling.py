@@ -8,9 +8,9 @@ a key is measured from its mean in the first steps, in units of its deviation, a
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from workbench.models import kernels
 from workbench.models.distributions import symexp, symlog
 from workbench.models.observations import ImageKey, VectorKey
 
@@ -25,7 +25,7 @@ class Scale(nn.Module):
         super().__init__()
         self.name, self.is_image, self.centred = key.name, key.kind == "image", gain is not None
         self.classes = key.classes if isinstance(key, VectorKey) else []
-        self.axes = tuple(range(-len(key.shape), 0))
+        self.rank = len(key.shape)
         self.loss_scale = 1.0 if gain is None else gain / math.prod(key.shape)
         self.register_buffer("mean", torch.full(key.shape, 127.5 if self.is_image else 0.0))
         self.register_buffer("deviation", torch.tensor(255.0) if self.is_image else torch.ones(key.shape))
@@ -57,7 +57,8 @@ class Scale(nn.Module):
         if self.classes:
             log_probs = torch.cat([logits.log_softmax(-1) for logits in output.split(self.classes, -1)], -1)
             return -(value * log_probs).sum(-1)
-        return self.loss_scale * F.mse_loss(self._squash(output), self(value), reduction="none").sum(self.axes)
+        predicted, real = self._squash(output).flatten(-self.rank), self(value).flatten(-self.rank)
+        return self.loss_scale * kernels.squared_error(predicted, real)
 
     def _squash(self, output: Tensor) -> Tensor:
         """The paper's images come through a sigmoid; here both they and their targets are shifted by -0.5."""

@@ -1,0 +1,110 @@
+"""The checks that need a GPU. `make gpu` runs them."""
+
+import threading
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import workbench as wb
+from tests.common import nested_pendulum, same_weights, tiny, trained
+
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+    pytest.mark.filterwarnings("error:Training cannot be captured"),
+]
+ENVS = ["CartPole-v1", nested_pendulum]
+
+
+def captured(exp):
+    return exp._trainer.learn.graph is not None and exp._trainer.collector.act.graph is not None
+
+
+def losses(exp):
+    return exp.metrics.dropna(subset="loss").filter(like="loss").to_numpy()
+
+
+@pytest.mark.parametrize("env", ENVS)
+@pytest.mark.parametrize("precision", ["float32", "auto"])
+def test_graph_and_eager_agree(env, precision):
+    settings = dict(device="cuda", precision=precision, image_net="conv", lr=1e-4, log_every=1)
+    graph, eager = (trained(env, 8, graphs=graphs, **settings) for graphs in (True, False))
+    assert captured(graph)
+    assert graph._trainer.learner.optimizer.count == 8
+    np.testing.assert_allclose(losses(graph), losses(eager), rtol=2e-2, atol=1e-3)
+
+
+def test_replays_draw_fresh_numbers():
+    exp = trained(updates=6, device="cuda", lr=0)
+    trainer, batch = exp._trainer, exp._trainer.replay.sample(2, 4).batch
+    assert captured(exp)
+    assert not torch.equal(*(trainer.learn(batch).states.stoch for _ in range(2)))
+    collector, packed = trainer.collector, trainer.replay.observations(trainer.replay.newest())
+    step = collector.state, packed, collector.actions, torch.tensor([False])
+    assert {collector.act(*step)[1].argmax().item() for _ in range(50)} == {0, 1}
+
+
+def test_a_replay_does_not_wait_for_the_device():
+    trainer = trained(nested_pendulum, 6, device="cuda")._trainer
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        result = trainer.learn(trainer.replay.sample(2, 4).batch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert result.metrics.isfinite().all()
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_save_and_resume(tmp_path, device):
+    exp = trained(updates=8, device="cuda", folder=tmp_path)
+    resumed = wb.Experiment.load(tmp_path, device=device)
+    ours, theirs = (run._trainer.learner for run in (exp, resumed))
+    for part in "agent", "optimizer":
+        states = (getattr(learner, part).state_dict() for learner in (ours, theirs))
+        torch.testing.assert_close(*states, rtol=0, atol=0, check_device=False)
+    resumed.train(updates=8, progress=False)
+    assert resumed.updates == theirs.optimizer.count == 16
+
+
+def test_a_part_frozen_after_the_capture_stays_as_it_is():
+    exp = trained(updates=6, device="cuda")
+    before = [weight.clone() for weight in exp.agent.actor.requires_grad_(False).parameters()]
+    exp.train(updates=6, progress=False)
+    assert captured(exp)
+    assert all(map(torch.equal, before, exp.agent.actor.parameters()))
+
+
+class ReadsOnTheHost(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+
+    def forward(self, features, batch):
+        return features.square() / (1 + features.abs().max().item())
+
+
+def test_a_module_that_cannot_be_captured_warns_once_and_trains():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        exp = trained(updates=10, device="cuda", extra_loss=ReadsOnTheHost)
+    assert sum("cannot be captured" in str(warning.message) for warning in caught) == 1
+    assert exp._trainer.learner.optimizer.count == 10
+
+
+def test_looking_beside_training_and_its_capture():
+    exp, untouched = (tiny(device="cuda", precision="float32", lr=1e-4, log_every=1) for _ in range(2))
+    episode = exp.record(10)
+    thread = threading.Thread(target=exp.train, kwargs=dict(updates=12, progress=False))
+    thread.start()
+    while thread.is_alive():
+        assert np.isfinite(exp.reconstruct(episode)).all()
+        assert np.isfinite(exp.imagine(episode, start=2).observations).all()
+    assert exp.updates == 12 and captured(exp) and not same_weights(exp, untouched)
+    untouched.train(updates=12, progress=False)
+    np.testing.assert_allclose(losses(exp), losses(untouched), rtol=2e-2, atol=1e-3)
+
+
+def test_compiled_and_captured():
+    exp = trained(updates=8, device="cuda", compile=True)
+    assert captured(exp) and np.isfinite(losses(exp)).all()
