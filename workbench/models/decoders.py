@@ -74,6 +74,32 @@ class DenseDecoder(nn.Module):
         return [head(hidden).unflatten(-1, shape) for head, shape in zip(self.heads, self.shapes, strict=True)]
 
 
+class LinesDecoder(nn.Module):
+    """Draws each image as a sum of a few products: a profile down the rows times a coloured one across the columns.
+
+    A small thing can be put anywhere by one such product, where a linear map needs a hidden unit for every place.
+    """
+
+    def __init__(self, images: list[ImageKey], sizes: Architecture) -> None:
+        super().__init__()
+        self.shapes, self.products = [key.shape for key in images], 4 * sizes.depth
+        self.layer = Layer(sizes.features, sizes.units)
+        self.down = nn.ModuleList(Linear(sizes.units, self.products * height) for height, *_ in self.shapes)
+        self.across = nn.ModuleList(
+            Linear(sizes.units, self.products * math.prod(row), scale=0) for _, *row in self.shapes
+        )
+
+    def forward(self, features: Tensor) -> list[Tensor]:
+        hidden, images = self.layer(features), []
+        for down, across, shape in zip(self.down, self.across, self.shapes, strict=True):
+            profiles = down(hidden).unflatten(-1, (self.products, -1)), across(hidden).unflatten(-1, (self.products, -1))
+            images.append((profiles[0].mT @ profiles[1]).unflatten(-1, shape[1:]))
+        return images
+
+
+IMAGE_DECODERS = {"conv": ConvDecoder, "dense": DenseDecoder, "lines": LinesDecoder}
+
+
 class Decoder(nn.Module):
     """Maps (..., features) to tensors with the observation's structure, shapes and units."""
 
@@ -82,7 +108,7 @@ class Decoder(nn.Module):
         self.observations, self.features = observations, sizes.features
         self.rows = rows_per_piece(observations, sizes) if own is None else sys.maxsize
         self.scales = nn.ModuleList(Scale(key, sizes.gain) for key in observations.keys)
-        images = ConvDecoder if sizes.image_net == "conv" else DenseDecoder
+        images = IMAGE_DECODERS[sizes.image_net]
         self.own = None if own is None else custom.build("decoder", own, dict(observations.shapes), sizes.features)
         self.vectors = VectorDecoder(observations.vectors, sizes) if observations.vectors and own is None else None
         self.images = images(observations.images, sizes) if observations.images and own is None else None

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from workbench.models import custom, kernels
-from workbench.models.layers import Layer, PoolConv, keep_magnitude, mlp
+from workbench.models.layers import Layer, PoolConv, initial_weight, keep_magnitude, mlp
 from workbench.models.observations import ImageKey, Observations, Packed
 from workbench.models.scaling import Scale
 from workbench.models.sizes import Architecture
@@ -59,6 +59,28 @@ class DenseEncoder(nn.Module):
         return self.layer(torch.cat([x.flatten(-3) for x in images], -1) if images[1:] else images[0].flatten(-3))
 
 
+class LinesEncoder(nn.Module):
+    """One layer over a few weighted sums along each row and each column, which tell where a small thing is."""
+
+    def __init__(self, images: list[ImageKey], sizes: Architecture) -> None:
+        super().__init__()
+        sums, sides = 2 * sizes.depth, [(key.shape[0], math.prod(key.shape[1:])) for key in images]
+        self.down = nn.ParameterList(initial_weight((sums, height), height) for height, _ in sides)
+        self.across = nn.ParameterList(initial_weight((row, sums), row) for _, row in sides)
+        self.layer = Layer(sums * sum(map(sum, sides)), sizes.units)
+        self.width = sizes.units
+
+    def forward(self, images: list[Tensor]) -> Tensor:
+        sums = []
+        for image, down, across in zip(images, self.down, self.across, strict=True):
+            rows = image.flatten(-2)  # (..., height, width × channels)
+            sums += [(down.expand(*rows.shape[:-2], -1, -1) @ rows).flatten(-2), (rows @ across).flatten(-2)]
+        return self.layer(torch.cat(sums, -1))
+
+
+IMAGE_ENCODERS = {"conv": ConvEncoder, "dense": DenseEncoder, "lines": LinesEncoder}
+
+
 class Encoder(nn.Module):
     """Maps an observation, with any leading batch axes, to (..., width) tokens: the vectors', then the images'."""
 
@@ -78,7 +100,7 @@ class Encoder(nn.Module):
             if sizes.gain:
                 keep_magnitude(cast(Layer, self.vectors[0]), 2.0)
         if observations.images:
-            self.images = (ConvEncoder if sizes.image_net == "conv" else DenseEncoder)(observations.images, sizes)
+            self.images = IMAGE_ENCODERS[sizes.image_net](observations.images, sizes)
             self.width += self.images.width
 
     def forward(self, observation: Any) -> Tensor:

@@ -18,7 +18,7 @@ class Architecture:
     stoch: int = 32
     layers: int = 3
     bins: int = 255
-    image_net: Literal["conv", "dense"] = "conv"
+    image_net: Literal["conv", "dense", "lines"] = "conv"
     gain: float | None = None
 
     def __post_init__(self) -> None:
@@ -29,8 +29,8 @@ class Architecture:
             raise ValueError(f"deter must be a multiple of the core's {BLOCKS} blocks, not {self.deter}.")
         if self.bins < 3 or self.bins % 2 == 0:
             raise ValueError(f"bins must be odd and at least 3, so that the middle bin is zero, not {self.bins}.")
-        if self.image_net not in ("conv", "dense"):
-            raise ValueError(f"image_net must be 'conv' or 'dense', not {self.image_net!r}.")
+        if self.image_net not in ("conv", "dense", "lines"):
+            raise ValueError(f"image_net must be 'conv', 'dense' or 'lines', not {self.image_net!r}.")
         if self.gain is not None and not self.gain > 0:
             raise ValueError(f"gain must be above 0, or None for the paper's reconstruction losses, not {self.gain}.")
 

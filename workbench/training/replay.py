@@ -16,6 +16,7 @@ from workbench.training.settings import Settings
 
 GIB = 2**30
 DEFAULT_BYTES, DEFAULT_STEPS = 4 * GIB, 5_000_000  # without `replay_size`, whichever is reached first
+RECENT_STEPS = 2**15  # in which `ending_share` looks for terminal steps
 REWRITTEN = ("deter", "stoch", "is_last")  # the fields that can change after a step is added
 
 
@@ -46,7 +47,7 @@ class Replay:
     def __init__(self, agent: Agent, settings: Settings, seed: int, team_size: int = 1) -> None:
         sizes, self.streams = agent.rssm.sizes, settings.envs * team_size
         self.keys = [key.name for key in agent.observations.keys]
-        self.classes, self.device = sizes.classes, agent.device
+        self.classes, self.device, self.ending_share = sizes.classes, agent.device, settings.ending_share
         fields: dict[str, tuple[tuple[int, ...], Any]] = {
             **{f"obs/{key.name}": (key.shape, np.uint8) for key in agent.observations.images},
             **{f"obs/{key.name}": (key.shape, np.float32) for key in agent.observations.vectors},
@@ -147,6 +148,8 @@ class Replay:
         draws = self.random.integers(counts.sum(), size=size)
         streams = np.searchsorted(counts.cumsum(), draws, side="right")
         starts = lowest[streams] + draws - (counts.cumsum() - counts)[streams]
+        if rows := round(size * self.ending_share):
+            self._cover_endings(streams[-rows:], starts[-rows:], lowest, length)
         self.fresh = np.maximum(self.fresh, lowest)
         for row in range(size):
             stream = (self.added - self.fresh).argmax()
@@ -161,6 +164,16 @@ class Replay:
         steps = {name: self._read(name, slots) for name in ("action", "reward", "is_first", "is_last", "is_terminal")}
         batch = Batch(self.observations(slots), **steps, start=State(self._read("deter", before), stoch))
         return Drawn(batch, slots, self.clock)
+
+    def _cover_endings(self, streams: np.ndarray, starts: np.ndarray, lowest: np.ndarray, length: int) -> None:
+        """Move these sequences to where each holds a recent terminal step, if there is any."""
+        first = np.maximum(lowest + length - 1, self.added - RECENT_STEPS // len(self.added)).clip(max=self.added)
+        recent = self.slots(first, self.added)
+        if len(endings := np.flatnonzero(self.arrays["is_terminal"][recent])):
+            chosen = self.random.choice(endings, len(streams))
+            streams[:] = recent[0][chosen]
+            steps = first[streams] + (recent[1][chosen] - first[streams]) % self.capacity
+            starts[:] = np.minimum(steps - self.random.integers(length, size=len(streams)), self.added[streams] - length)
 
     def _write(self, slots: Slots, values: Mapping[str, Any]) -> None:
         self.clock += 1

@@ -46,6 +46,7 @@ class Settings:
     batch_size: int = 16
     batch_length: int = 64
     replay_size: int | None = None
+    ending_share: float = 0.0
 
     # Losses.
     discount: float = 1 - 1 / 333
@@ -104,7 +105,7 @@ _OTHER_WORDS = {
 # Closed ranges. Any other number must be above zero.
 _RANGES = {
     **dict.fromkeys(["seed", "entropy", "free_nats", "lr", "actor_lr_share", "warmup", "prefill"], (0, math.inf)),
-    **dict.fromkeys(["discount", "return_lambda", "slow_rate"], (0, 1)),
+    **dict.fromkeys(["discount", "return_lambda", "slow_rate", "ending_share"], (0, 1)),
     **dict.fromkeys(["batch_length", "imagine_last"], (2, math.inf)),
 }
 
