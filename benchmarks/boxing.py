@@ -14,4 +14,6 @@ started = time.perf_counter()
 with wb.Experiment("ALE/Boxing-v5", "atari100k", size="12m") as exp:
     exp.train(steps=options.steps)
     minutes, score = (time.perf_counter() - started) / 60, exp.evaluate(options.episodes).mean()
-    print(f"{exp.steps:,} steps and {exp.updates:,} updates on {exp.agent.device}: {minutes:.1f} min, score {score:.1f}")
+    print(
+        f"{exp.steps:,} steps and {exp.updates:,} updates on {exp.agent.device}: {minutes:.1f} min, score {score:.1f}"
+    )

@@ -76,7 +76,9 @@ def main():
             games = play(seed, options.limit)
             score = statistics.mean(score for _, _, score in games[-GAMES:])
             when = f"{games[-1][0] - games[0][0]:.0f} s and {games[-1][1]:,} steps"
-            print(f"{name}, seed {seed}: {'' if solved(games) else 'not '}solved after {when}, at {score:.0f}", flush=True)
+            print(
+                f"{name}, seed {seed}: {'' if solved(games) else 'not '}solved after {when}, at {score:.0f}", flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Replay of Atari-sized frames at the size of Atari 100k and at ten times that: sampling time, and memory.
 
-    python benchmarks/replay.py     # needs 14 GB; --steps 20000 needs 3
+python benchmarks/replay.py     # needs 14 GB; --steps 20000 needs 3
 """
 
 import argparse

@@ -102,7 +102,7 @@ STACKS = [(4, 20, 24), (2, 20, 24, 3)]
 IMAGES = [Box(0, 255, shape, np.uint8) for shape in SHAPES + STACKS] + [Box(0, 1, (20, 24, 3))]
 
 
-@pytest.mark.parametrize("image_net", ["conv", "dense"])
+@pytest.mark.parametrize("image_net", ["conv", "dense", "lines"])
 @pytest.mark.parametrize("space", IMAGES, ids=str)
 def test_images(space, image_net):
     exp = tiny(lambda: Noise(space), image_net=image_net)
@@ -110,7 +110,7 @@ def test_images(space, image_net):
     train_and_look(exp)
 
 
-@pytest.mark.parametrize("image_net", ["conv", "dense"])
+@pytest.mark.parametrize("image_net", ["conv", "dense", "lines"])
 @pytest.mark.parametrize("shape", [(5, 5, 5), (10, 6)])
 def test_a_grid_of_features_is_a_picture_only_on_request(shape, image_net):
     for overrides, kind in ({}, "vector"), ({"observation": "image"}, "image"):

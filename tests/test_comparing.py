@@ -137,6 +137,7 @@ def test_the_oldest_format_is_read():
         ("ALE/MsPacman-v5", {}, "atari_ms_pacman", None, 4),
         ("PongNoFrameskip-v4", {"frame_skip": 2}, "atari_pong", None, 2),
         ("dm_control/ball_in_cup-catch-v0", {}, "dmc_ball_in_cup_catch", None, 1),
+        ("dm_control/reacher-easy-v0", {"action_repeat": 2}, "dmc_reacher_easy", None, 2),
         ("CartPole-v1", {}, " cartpole-v1", 2, 2),
     ],
 )

@@ -16,6 +16,7 @@ import pandas as pd
 
 from workbench.envs import make_env, resolve_name
 from workbench.envs.team import Team, env_or_team
+from workbench.models.actions import Actions
 from workbench.models.agent import Agent
 from workbench.models.custom import Factory
 from workbench.models.observations import Observations
@@ -69,7 +70,8 @@ class Experiment:
         def choose(made: gym.Env | Team) -> Settings:
             space = made.observation_space
             kinds = team_player.key_kinds(space, given.key_kinds) if isinstance(made, Team) else given.key_kinds
-            settings = preset_settings(preset, bool(Observations(space, kinds).images), on_gpu)
+            continuous = not all(discrete for discrete, _ in Actions(made.action_space).components)
+            settings = preset_settings(preset, bool(Observations(space, kinds).images), on_gpu, continuous)
             return settings.replace({**changes, "key_kinds": kinds})
 
         options = {**(env_options or {}), **({"pixels": True} if pixels else {})}
@@ -306,8 +308,12 @@ class Experiment:
 
     # Keeping.
 
-    def save(self, folder: Folder | None = None, *, replay: bool = True) -> None:
-        """Save to the experiment's folder, or write or update a copy in `folder`, if you like without `replay`."""
+    def save(self, folder: Folder | None = None, *, replay: bool = True, compact: bool = False) -> None:
+        """Save to the experiment's folder, or write or update a copy in `folder`, if you like without `replay`.
+
+        A `compact` copy also leaves out the optimiser's state, and rounds the weights to float16.
+        """
+        replay = replay and not compact
         target = self._folder if folder is None else RunFolder(folder)
         if target is None:
             raise ValueError("This experiment has no folder. Give one: save('runs/name').")
@@ -321,7 +327,7 @@ class Experiment:
             target = self._copies.setdefault(target.path, target)
         self._check_not_training_elsewhere()
         with self._busy, target.writing():
-            checkpoints.save(self._trainer, target, self._source, replay)
+            checkpoints.save(self._trainer, target, self._source, replay, compact)
 
     def close(self) -> None:
         """Stop training and close the environments. The model can still be looked at and saved."""

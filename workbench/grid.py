@@ -32,6 +32,7 @@ class Run:
     def described(self, saved: dict[str, Any]) -> dict[str, Any]:
         """The sections of an index that this run would write, given the spaces that `saved` has."""
         has_images = any(layout.startswith("image ") for layout in saved["spaces"].values())
+        continuous = any(name.startswith("action ") and " to " in space for name, space in saved["spaces"].items())
         options = {
             **(self.arguments.get("env_options") or {}),
             **({"pixels": True} if self.arguments["pixels"] else {}),
@@ -41,7 +42,7 @@ class Run:
                 "name": self.env if isinstance(self.env, str) else None,
                 "options": json.loads(json.dumps(options)),
             },
-            "settings": _as_saved(_settings(self.arguments, has_images)),
+            "settings": _as_saved(_settings(self.arguments, has_images, continuous)),
             "parts": {name: "your own" for name in PARTS if name in self.labels},
             "labels": self.labels,
         }
@@ -49,8 +50,7 @@ class Run:
     def check_is_in(self, folder: RunFolder) -> None:
         folder.check_usable()
         if folder.index:
-            settings = _as_saved(Settings().replace(folder.index["settings"]))  # with any that are newer than it
-            saved = folder.index | {"settings": settings, "labels": folder.labels() or self.labels}
+            saved = folder.index | {"labels": folder.labels() or self.labels}
             checkpoints.check_same(self.described(saved), saved, folder)
 
 
@@ -91,7 +91,7 @@ def plan(env: Any, grid: Mapping[str, Any], seeds: Iterable[int], folder: Path, 
 def _run(title: str | None, env: Any, cell: dict[str, Any], seed: Any, root: Path, fixed: dict[str, Any]) -> Run:
     seed = checked_number("seed", seed, int, (0, math.inf))
     arguments = {"preset": "quick", "pixels": False, **fixed, **cell, "seed": seed}
-    settings = _settings(arguments, has_images=False)
+    settings = _settings(arguments, has_images=False, continuous=False)
     if isinstance(env, str):
         env = resolve_name(env)
     elif not callable(env):
@@ -116,9 +116,10 @@ def _run(title: str | None, env: Any, cell: dict[str, Any], seed: Any, root: Pat
     return Run(env, arguments, labels, shown, folder)
 
 
-def _settings(arguments: dict[str, Any], has_images: bool) -> Settings:
+def _settings(arguments: dict[str, Any], has_images: bool, continuous: bool) -> Settings:
     changes = {k: v for k, v in arguments.items() if k not in ("preset", "pixels", "env_options", *PARTS)}
-    settings = preset_settings(arguments["preset"], has_images, arguments.get("device") == "cuda").replace(changes)
+    on_gpu = arguments.get("device") == "cuda"
+    settings = preset_settings(arguments["preset"], has_images, on_gpu, continuous).replace(changes)
     widths = settings.with_widths()
     Architecture(**{field.name: getattr(widths, field.name) for field in dataclasses.fields(Architecture)})  # checks
     return settings

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 
+from tests.common import tiny
 from workbench.envs import make_env, resolve_name
 
 WITHOUT_PACKAGES = """
@@ -61,3 +62,13 @@ def test_crafter_is_seeded_and_tells_death_from_its_step_limit():
     while not any(ending := env.step(0)[2:4]):  # an idle player starves, if nothing else
         pass
     assert ending == (True, False)
+
+
+def test_deepmind_control_trains_across_episodes_and_is_evaluated():
+    """Its `np_random` is a RandomState, not a Generator."""
+    options = dict(action_repeat=2, max_episode_steps=7)
+    exp = tiny("dm_control/reacher-easy-v0", env_options=options)
+    exp.train(steps=21, progress=False)
+    assert exp.metrics["length"].dropna().tolist() == [7, 7, 7]
+    with pytest.warns(UserWarning, match="cut off"):
+        assert len(exp.evaluate(2, max_steps=3)) == 2

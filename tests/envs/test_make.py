@@ -108,3 +108,16 @@ def test_the_step_limit_counts_agent_steps(name):
     env = make_env(name, max_episode_steps=3)
     env.reset(seed=0)
     assert [env.step(0)[3] for _ in range(3)] == [False, False, True]
+
+
+def test_action_repeat():
+    twice, once = make_env("Pendulum-v1", action_repeat=2), make_env("Pendulum-v1")
+    for env in twice, once:
+        env.reset(seed=0)
+    observation, reward, *_ = twice.step([1.0])
+    first, second = once.step([1.0]), once.step([1.0])
+    assert (observation == second[0]).all() and reward == pytest.approx(first[1] + second[1])
+    with pytest.raises(ValueError, match="frame_skip"):
+        make_env("pong", action_repeat=2)
+    with pytest.raises(ValueError, match="action_repeat must be"):
+        make_env("Pendulum-v1", action_repeat=0)

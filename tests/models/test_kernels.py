@@ -1,9 +1,12 @@
 """Each speed trick against the obvious version."""
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
+import workbench as wb
 from tests.common import nested_pendulum, trained
 from workbench.models import kernels
 from workbench.models.distributions import Sampler
@@ -58,7 +61,7 @@ def test_tanh_of_many_values():
     assert_close([kernels.tanh(x)], [x.tanh()])
 
 
-@pytest.mark.parametrize("image_net", ["conv", "dense"])
+@pytest.mark.parametrize("image_net", ["conv", "dense", "lines"])
 def test_a_whole_update_equals_the_plain_one(image_net, monkeypatch):
     """The plain one is what a GPU runs. The batch is large enough to be cut in pieces, and has episode starts."""
     settings = dict(batch_size=8, batch_length=20, horizon=15, imagine_last=None, prefill=200, free_nats=0)
@@ -75,3 +78,19 @@ def test_a_whole_update_equals_the_plain_one(image_net, monkeypatch):
     ours = results()
     monkeypatch.setattr(kernels, "applies_to", lambda _: False)
     assert_close(ours, results())
+
+
+def test_a_lines_decoder_can_put_a_dot_anywhere():
+    """With 32 hidden units, a linear map to the 256 pixels would leave an error of about 7/8."""
+    torch.manual_seed(0)
+    space = gym.spaces.Box(0, 255, (16, 16, 1), np.uint8)
+    config = dict(model_size="nano", image_net="lines", units=32, deter=16, stoch=4, classes=4)
+    decoder = wb.DreamerV3Catalog(space, gym.spaces.Discrete(2), config).build_decoder().images
+    places = torch.cat([torch.eye(16).repeat_interleave(16, 0), torch.eye(16).repeat(16, 1)], -1)
+    optimizer = torch.optim.Adam(decoder.parameters(), 1e-2)
+    for _ in range(200):
+        error = (decoder(places)[0].flatten(1) - torch.eye(256)).square().sum(-1).mean()
+        optimizer.zero_grad()
+        error.backward()
+        optimizer.step()
+    assert error < 0.2

@@ -22,7 +22,7 @@ def ready(**settings):
     return trainer, trainer.replay.sample(trainer.settings.batch_size, trainer.settings.batch_length).batch
 
 
-@pytest.mark.parametrize("image_net", ["conv", "dense"])
+@pytest.mark.parametrize("image_net", ["conv", "dense", "lines"])
 def test_an_update_and_an_action_never_meet_the_host(image_net):
     """On the `meta` device, reading a value or a shape that depends on one raises. The watch sees stray tensors."""
     trainer, _ = ready(image_net=image_net)
@@ -77,7 +77,7 @@ class Replayed(Sampler):
         return self.choices[-1] if self.again is None else next(self.again)
 
 
-@pytest.mark.parametrize("image_net", ["conv", "dense"])
+@pytest.mark.parametrize("image_net", ["conv", "dense", "lines"])
 def test_bfloat16_is_close_to_float32(image_net, monkeypatch):
     trainer, batch = ready(image_net=image_net, batch_size=8, lr=0.03, warmup=0, free_nats=0)
     monkeypatch.setattr(kernels, "applies_to", lambda _: False)

@@ -50,3 +50,16 @@ def test_an_episode_that_was_cut_short_is_truncated():
 def test_a_replay_that_cannot_fit_is_refused_with_the_figure():
     with pytest.raises(MemoryError, match=r"needs \d+\.\d GiB"):
         wb.Experiment("pong", replay_size=1e9)
+
+
+def test_a_share_of_each_batch_holds_an_ending_at_any_place():
+    replay = filled([130, 40], 200)  # the first stream has wrapped round
+    replay.ending_share = 0.25
+    assert not replay.sample(8, 4).batch.is_terminal.any()
+    replay.arrays["is_terminal"][[0, 0, 0, 1], [31, 101 % 100, 129 % 100, 20]] = True
+    batch = replay.sample(4000, 4).batch
+    assert (batch.reward.diff() == 1).all()  # no sequence runs off either end of a ring
+    assert batch.is_terminal[-1000:].any(1).all()
+    assert batch.is_terminal[:-1000].any(1).float().mean() < 0.2
+    assert set(batch.reward[-1000:][batch.is_terminal[-1000:]].tolist()) == {101, 129, 1020}
+    assert set(batch.is_terminal[-1000:].nonzero()[:, 1].tolist()) == {0, 1, 2, 3}

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.common import nested_pendulum
+from tests.common import nested_pendulum, trained
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -41,3 +41,24 @@ def test_an_earlier_run_opens_whole_and_goes_on(name, tmp_path):
         np.testing.assert_allclose(found[key], expected, rtol=1e-4, atol=1e-5, err_msg=key)
     exp.train(updates=2)
     assert wb.Experiment.load(tmp_path / name, nested_pendulum).updates == found["totals"][1] + 2
+
+
+def test_the_same_call_carries_on_with_a_run_that_is_older_than_a_setting(tmp_path):
+    settings = json.loads((FIXTURES / "format-1" / "run.json").read_text())["settings"]
+    assert "ending_share" not in settings
+    folder = shutil.copytree(FIXTURES / "format-1", tmp_path / "run")
+    assert wb.Experiment(nested_pendulum, "paper", folder=folder, **settings).updates > 0
+
+
+def test_a_compact_copy_is_small_close_and_can_be_trained(tmp_path):
+    exp = trained(size="quick")
+    exp.save(tmp_path / "plain", replay=False)
+    exp.save(tmp_path / "compact", compact=True)
+    plain, compact = (next((tmp_path / name).glob("state-*")).stat().st_size for name in ("plain", "compact"))
+    assert compact < plain / 4
+    copy = wb.Experiment.load(tmp_path / "compact")
+    torch.testing.assert_close(copy.agent.state_dict(), exp.agent.state_dict(), rtol=1e-3, atol=1e-6)
+    copy.train(updates=1, progress=False)
+    assert copy.updates == exp.updates + 1
+    with pytest.raises(ValueError, match="Save a copy"):
+        copy.save(compact=True)

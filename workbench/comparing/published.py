@@ -68,7 +68,7 @@ def task_of(run: Run) -> tuple[str, int | None]:
     if name.startswith("ALE/") or (name in gym.registry and is_atari(name)):
         return _plain(f"atari {title}"), run.index["env"]["options"].get("frame_skip", 4)
     if name.startswith("dm_control/"):
-        return _plain(f"dmc {title}"), 1
+        return _plain(f"dmc {title}"), run.index["env"]["options"].get("action_repeat", 1)
     return _plain(run.env), None
 
 

@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from workbench.envs.atari import AtariWrapper
+from workbench.envs.checks import whole_number
 from workbench.envs.names import is_atari, resolve_name
 from workbench.envs.pixels import Pixels
 
@@ -25,10 +26,11 @@ _EMULATOR_OPTIONS = [*inspect.signature(ale_py.AtariEnv).parameters, "disable_en
 _SCREEN_OPTIONS = ("screen_size", "grayscale_obs", "scale_obs")
 
 
-def make_env(name: str, *, pixels: bool = False, **options: Any) -> gym.Env:
+def make_env(name: str, *, pixels: bool = False, action_repeat: int = 1, **options: Any) -> gym.Env:
     """Make a Gymnasium environment from its id or a loose name, such as `pong` or `cartpole`.
 
-    With `pixels`, the observation is the rendered picture, as 64×64 RGB uint8.
+    With `pixels`, the observation is the rendered picture, as 64×64 RGB uint8. With `action_repeat`, each action is
+    taken that many times, and the rewards are summed.
 
     Atari games come through `AtariWrapper` under the Atari 100k protocol: 64×64 RGB, 4 frames a step, up to 30
     no-ops, minimal actions, no sticky actions, unclipped rewards. Options that `AtariWrapper` knows go to it, and
@@ -38,14 +40,20 @@ def make_env(name: str, *, pixels: bool = False, **options: Any) -> gym.Env:
     env_id = resolve_name(name)
     if not isinstance(pixels, bool):
         raise TypeError(f"pixels must be True or False, not {pixels!r}.")
+    repeat = whole_number("action_repeat", action_repeat, 1)
     if is_atari(env_id):
+        if repeat > 1:
+            raise ValueError("Atari games repeat actions through frame_skip, which is 4 by default. Use that.")
         _check_atari_options(options, pixels)
         return _make_atari(env_id, options)
-    if not pixels:
-        return _make(env_id, options)
-    if options.setdefault("render_mode", "rgb_array") != "rgb_array":
+    if pixels and options.setdefault("render_mode", "rgb_array") != "rgb_array":
         raise ValueError(f"pixels=True draws with render_mode='rgb_array', not {options['render_mode']!r}.")
-    return _wrapped(_make(env_id, options), Pixels)
+    if repeat > 1 and (limit := options.get("max_episode_steps")) not in (None, -1):
+        options["max_episode_steps"] = whole_number("max_episode_steps", limit, 1) * repeat
+    env = _make(env_id, options)
+    if repeat > 1:
+        env = _wrapped(env, gym.wrappers.RepeatAction, num_repeats=repeat)
+    return _wrapped(env, Pixels) if pixels else env
 
 
 def _make_atari(env_id: str, options: dict[str, Any]) -> gym.Env:

@@ -92,7 +92,10 @@ class LinesDecoder(nn.Module):
     def forward(self, features: Tensor) -> list[Tensor]:
         hidden, images = self.layer(features), []
         for down, across, shape in zip(self.down, self.across, self.shapes, strict=True):
-            profiles = down(hidden).unflatten(-1, (self.products, -1)), across(hidden).unflatten(-1, (self.products, -1))
+            profiles = (
+                down(hidden).unflatten(-1, (self.products, -1)),
+                across(hidden).unflatten(-1, (self.products, -1)),
+            )
             images.append((profiles[0].mT @ profiles[1]).unflatten(-1, shape[1:]))
         return images
 

@@ -15,7 +15,7 @@ from workbench.models import nested
 from workbench.models.rssm import State
 from workbench.training.folder import RunFolder
 from workbench.training.replay_files import restore_replay, save_replay
-from workbench.training.settings import UNSAVED
+from workbench.training.settings import UNSAVED, Settings
 from workbench.training.trainer import Trainer
 
 PACKAGES = ("dreamer-workbench", "torch", "numpy", "gymnasium", "ale-py")
@@ -42,6 +42,10 @@ def describe(trainer: Trainer, env: dict[str, Any]) -> dict[str, Any]:
 
 def check_same(ours: dict[str, Any], saved: dict[str, Any], folder: RunFolder) -> None:
     """Refuse with every difference between two descriptions, in the sections that `ours` has."""
+    defaults = {name: value for name, value in dataclasses.asdict(Settings()).items() if name not in UNSAVED}
+    saved = saved | {
+        "settings": defaults | saved["settings"]
+    }  # a setting that is newer than the run was at its default
     differences = [
         f"\n  {name} ({section}): saved {saved[section].get(name)!r}, now {values.get(name)!r}"
         for section, values in ours.items()
@@ -55,7 +59,7 @@ def check_same(ours: dict[str, Any], saved: dict[str, Any], folder: RunFolder) -
         )
 
 
-def save(trainer: Trainer, folder: RunFolder, env: dict[str, Any], with_replay: bool) -> None:
+def save(trainer: Trainer, folder: RunFolder, env: dict[str, Any], with_replay: bool, compact: bool = False) -> None:
     """Call inside `folder.writing()`."""
     number, collector = folder.index.get("number", 0) + 1, trainer.collector
     tensors = {
@@ -63,6 +67,9 @@ def save(trainer: Trainer, folder: RunFolder, env: dict[str, Any], with_replay: 
         **{f"optimizer/{name}": value for name, value in trainer.learner.optimizer.state_dict().items()},
         f"sampler/{trainer.agent.device.type}": trainer.sampler.generator.get_state(),
     }
+    if compact:
+        tensors = {name: value for name, value in tensors.items() if not name.startswith("optimizer/")}
+        tensors |= {f"agent/{name}": value.detach().half() for name, value in trainer.agent.named_parameters()}
     if broken := [name for name, value in tensors.items() if not value.isfinite().all()]:
         raise FloatingPointError(f"{broken[0]} holds NaN or inf, so it is not saved. Load the previous save.")
     index: dict[str, Any] = {
@@ -96,7 +103,8 @@ def restore(trainer: Trainer, folder: RunFolder, with_replay: bool) -> None:
     tensors = safetensors.torch.load(folder.read(f"state-{index['number']:06}.safetensors"))
     try:
         trainer.agent.load_state_dict(_under("agent/", tensors))
-        trainer.learner.optimizer.load_state_dict(_under("optimizer/", tensors))
+        if moments := _under("optimizer/", tensors):  # which a compact copy lacks
+            trainer.learner.optimizer.load_state_dict(moments)
     except RuntimeError as error:
         raise ValueError(f"The weights in {folder.path} do not fit. Pass the parts it was made with. {error}") from None
     if (state := tensors.get(f"sampler/{device.type}")) is not None:

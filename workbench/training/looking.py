@@ -73,7 +73,7 @@ def evaluate(agent: Agent, env: gym.Env, episodes: int, seed: int, max_steps: in
             game.add(env, reward, terminated, truncated, info)
             ended = terminated or truncated
         if not game.over:  # only a seeded reset is sure to abandon a game that has lives left
-            reset_seed = int(env.np_random.integers(2**31))
+            reset_seed = int(env.np_random.choice(2**31))
     if capped := sum(not game.over for game in games):
         warnings.warn(f"{capped} of {episodes} episodes were cut off at max_steps={max_steps}.", stacklevel=3)
     return np.array([game.score for game in games])

@@ -67,8 +67,8 @@ class Player:
 
     def reset(self, first_seed: int) -> dict[int, Step]:
         if self.game.over:
-            state = dict(self.env.np_random.bit_generator.state)
-            self.random = state if state["bit_generator"] == "PCG64" else None  # Gymnasium's own, which JSON can hold
+            source = getattr(self.env.np_random, "bit_generator", None)  # DeepMind Control's has none
+            self.random = dict(source.state) if isinstance(source, np.random.PCG64) else None  # which JSON can hold
             self.game, self.actions, self.checksum = Game(atari=self.atari), [], 0
         seed = first_seed if self.seed is None else None
         self.seed = first_seed if self.seed is None else self.seed

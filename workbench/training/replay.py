@@ -173,7 +173,9 @@ class Replay:
             chosen = self.random.choice(endings, len(streams))
             streams[:] = recent[0][chosen]
             steps = first[streams] + (recent[1][chosen] - first[streams]) % self.capacity
-            starts[:] = np.minimum(steps - self.random.integers(length, size=len(streams)), self.added[streams] - length)
+            starts[:] = np.minimum(
+                steps - self.random.integers(length, size=len(streams)), self.added[streams] - length
+            )
 
     def _write(self, slots: Slots, values: Mapping[str, Any]) -> None:
         self.clock += 1

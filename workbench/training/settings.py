@@ -119,6 +119,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         train_ratio=16.0,
         batch_size=16,
         batch_length=8,
+        ending_share=0.25,
         return_lambda=1.0,
         horizon=30,
         imagine_last=2,
@@ -133,9 +134,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     "atari100k": dict(train_ratio=256.0, replay_size=110_000),
     "dmc_proprio": dict(size="1m", train_ratio=1024.0, envs=16),
 }
+QUICK_WITH_CONTINUOUS_ACTIONS = dict(layers=2, discount=0.99, return_lambda=0.95, horizon=15, imagine_last=4)
 QUICK_WITH_IMAGES = dict(
     size="quick_pixels",
-    image_net="dense",
+    image_net="lines",
     gain=1000.0,
     envs=2,
     prefill=1024,
@@ -148,13 +150,16 @@ QUICK_WITH_IMAGES = dict(
 GPU_BATCH_FACTOR = 4
 
 
-def preset_settings(preset: str, has_images: bool, on_gpu: bool = False) -> Settings:
+def preset_settings(preset: str, has_images: bool, on_gpu: bool = False, continuous: bool = False) -> Settings:
+    """Only `quick` depends on the kind of observation, device and action."""
     check_names("preset", [preset], PRESETS)
-    settings = Settings(**PRESETS[preset]).replace(QUICK_WITH_IMAGES if preset == "quick" and has_images else {})
-    if preset == "quick" and on_gpu:
-        larger = {name: GPU_BATCH_FACTOR * getattr(settings, name) for name in ("batch_size", "train_ratio")}
-        return settings.replace({**larger, "imagine_last": None})
-    return settings
+    values = dict(PRESETS[preset])
+    if preset == "quick":
+        values |= (QUICK_WITH_CONTINUOUS_ACTIONS if continuous else {}) | (QUICK_WITH_IMAGES if has_images else {})
+        if on_gpu:
+            values |= {name: GPU_BATCH_FACTOR * values[name] for name in ("batch_size", "train_ratio")}
+            values["imagine_last"] = None
+    return Settings(**values)
 
 
 def _checked(name: str, value: Any, annotation: Any) -> Any:
