@@ -8,7 +8,7 @@ lab: env
 	"$(BIN)/jupyter" lab --ip=localhost $(LAB_FLAGS) notebooks/01_start.ipynb
 
 test: env browser
-	"$(BIN)/python" -m pytest $(TEST_FLAGS)
+	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(TEST_FLAGS)
 
 lint: env
 	"$(BIN)/ruff" check .

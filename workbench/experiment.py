@@ -1,8 +1,6 @@
 """The one object that a notebook holds."""
 
 import contextlib
-import dataclasses
-import math
 import os
 import threading
 import time
@@ -26,7 +24,7 @@ from workbench.training.devices import choose_device
 from workbench.training.episode import Episode
 from workbench.training.folder import RunFolder
 from workbench.training.replay import GIB
-from workbench.training.settings import Settings, checked_number, preset_settings
+from workbench.training.settings import Settings, preset_settings, whole
 from workbench.training.trainer import Trainer
 
 Env = str | Callable[[], Any]  # the function makes a gymnasium.Env or a pettingzoo.ParallelEnv
@@ -260,7 +258,7 @@ class Experiment:
 
         A team's takes and gives dicts by agent.
         """
-        team, seed = self._trainer.team, _whole("seed", seed, 0)
+        team, seed = self._trainer.team, whole("seed", seed, 0)
         return looking.Policy(self.agent, seed) if team is None else team_looking.TeamPolicy(self.agent, team, seed)
 
     def evaluate(self, episodes: int = 10, seed: int = 0, *, max_steps: int = 27_000) -> np.ndarray:
@@ -268,7 +266,7 @@ class Experiment:
 
         A team's return is the mean over its agents.
         """
-        counts = _whole("episodes", episodes, 1), _whole("seed", seed, 0), _whole("max_steps", max_steps, 1)
+        counts = whole("episodes", episodes, 1), whole("seed", seed, 0), whole("max_steps", max_steps, 1)
         with contextlib.closing(self._make()) as env:
             if isinstance(env, Team):
                 return team_looking.evaluate(self.agent, env, *counts)
@@ -280,20 +278,18 @@ class Experiment:
         In a team, it is the episode of the `agent` of that name, by default the first, and all follow `policy`.
         """
         check_names("policy", [policy], ("agent", "random"))
-        steps, seed, team = _whole("steps", steps, 1), _whole("seed", seed, 0), self._trainer.team
+        steps, seed, team = whole("steps", steps, 1), whole("seed", seed, 0), self._trainer.team
         if agent is not None and (team is None or agent not in team.names):
             raise ValueError(f"There is no agent {agent!r}. " + (f"Choose from {team.names}." if team else "Omit it."))
         player = self.agent if policy == "agent" else None
-        with contextlib.closing(_Ending(self._make_env(agent, random=player is None))) as env:
+        with contextlib.closing(self._make_env(agent, random=player is None)) as env:
             if team is None or agent is None:
-                episode = looking.record(player, env, steps, seed)
-            else:
-                episode = looking.play(team_looking.members(player, team, seed)[agent], env, steps, seed)
-            return dataclasses.replace(episode, terminated=env.terminated)
+                return looking.record(player, env, steps, seed)
+            return looking.play(team_looking.members(player, team, seed)[agent], env, steps, seed)
 
     def reconstruct(self, episode: Episode, seed: int = 0) -> Any:
         """What the model makes of each observation, like `episode.observations` in structure, dtype and units."""
-        return looking.reconstruct(self.agent, _episode(episode), _whole("seed", seed, 0))
+        return looking.reconstruct(self.agent, _episode(episode), whole("seed", seed, 0))
 
     def imagine(
         self, episode: Episode, start: int = 20, steps: int | None = None, actions: Any = None, seed: int = 0
@@ -302,8 +298,8 @@ class Experiment:
 
         The result begins with the reconstruction of step `start`. Without `actions`, the agent chooses them.
         """
-        steps = None if steps is None else _whole("steps", steps, 1)
-        start, seed = _whole("start", start, 0), _whole("seed", seed, 0)
+        steps = None if steps is None else whole("steps", steps, 1)
+        start, seed = whole("start", start, 0), whole("seed", seed, 0)
         return looking.imagine(self.agent, _episode(episode), start, steps, actions, seed)
 
     # Keeping.
@@ -352,19 +348,6 @@ class Experiment:
         if any(env.unwrapped is ours.unwrapped for ours in self._envs):
             raise ValueError("The env function returned the same environment twice. It must make a new one each time.")
         return env
-
-
-class _Ending(gym.Wrapper):
-    """Notes whether the latest step reached a terminal state."""
-
-    def step(self, action: Any) -> Any:
-        result = self.env.step(action)
-        self.terminated = bool(result[2])
-        return result
-
-
-def _whole(name: str, value: Any, least: int) -> int:
-    return checked_number(name, value, int, (least, math.inf))
 
 
 def _episode(value: Any) -> Episode:

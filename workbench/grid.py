@@ -15,7 +15,7 @@ from workbench.envs import resolve_name
 from workbench.models.sizes import Architecture
 from workbench.training import checkpoints
 from workbench.training.folder import INDEX, RunFolder
-from workbench.training.settings import UNSAVED, Settings, checked_number, preset_settings
+from workbench.training.settings import UNSAVED, Settings, preset_settings, whole
 
 MOST_RUNS = 10_000
 PARTS = ("encoder", "decoder", "extra_loss")
@@ -89,7 +89,7 @@ def plan(env: Any, grid: Mapping[str, Any], seeds: Iterable[int], folder: Path, 
 
 
 def _run(title: str | None, env: Any, cell: dict[str, Any], seed: Any, root: Path, fixed: dict[str, Any]) -> Run:
-    seed = checked_number("seed", seed, int, (0, math.inf))
+    seed = whole("seed", seed, 0)
     arguments = {"preset": "quick", "pixels": False, **fixed, **cell, "seed": seed}
     settings = _settings(arguments, has_images=False, continuous=False)
     if isinstance(env, str):

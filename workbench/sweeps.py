@@ -29,7 +29,7 @@ from workbench.experiment import Experiment, Folder
 from workbench.grid import Run, plan
 from workbench.naming import check_names
 from workbench.training.folder import LABELS, RunFolder
-from workbench.training.settings import checked_number
+from workbench.training.settings import checked_number, whole
 
 LAST_GAMES = 10
 SECONDS_TO_SAVE = 60
@@ -79,7 +79,7 @@ def sweep(
         retries: How often a run whose process was killed is resumed.
         **fixed: Keywords of `Experiment` that every run shares.
     """
-    steps, retries = checked_number("steps", steps, int), checked_number("retries", retries, int, (0, math.inf))
+    steps, retries = checked_number("steps", steps, int), whole("retries", retries, 0)
     needs = {"CPU": checked_number("cpus", cpus, float), "GPU": checked_number("gpus", gpus, float, (0, math.inf))}
     if any(amount > 1 and amount % 1 for amount in needs.values()):
         raise ValueError("cpus and gpus must each be a whole number, or a fraction below 1.")

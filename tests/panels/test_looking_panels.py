@@ -52,7 +52,7 @@ def test_panels_follow_the_picker_from_images_to_vectors():
     assert all(len(panel.view.traces) == 3 for panel in followers[:-1]) and pong.closed
     control(game, "action").value = 1.5
     control(game, "Step").click()
-    assert game.episodes[0].actions.tolist() == [[1.5]] and game.terminated == [False]
+    assert game.episodes[0].actions.tolist() == [[1.5]] and game.episodes[0].terminated is False
     for panel in *followers, training, picker:
         panel.close()
 

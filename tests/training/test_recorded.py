@@ -185,9 +185,7 @@ def test_games_played_by_hand():
             play.step(1)
         play.reset()
         play.step(0)
-    games = [
-        dataclasses.replace(game, terminated=end) for game, end in zip(play.episodes, play.terminated, strict=True)
-    ]
+    games = play.episodes
     exp.add_episodes(games)
     assert held(exp) == list(map(rows, games)) and [part[-1][-1] for part in held(exp)] == [1, 0]
 

@@ -195,7 +195,7 @@ def test_the_prior_has_not_seen_its_step():
 def test_play_keeps_what_really_happened(env):
     exp = model(env)
     with views.Play(exp, seed=4) as play:
-        assert play.episodes == play.terminated == []
+        assert play.episodes == []
         for _ in range(40):
             play.reset() if play.over else play.step(play.agent_action())
     real, endings = exp._make_env(), []
@@ -207,7 +207,8 @@ def test_play_keeps_what_really_happened(env):
             assert reward == episode.rewards[step]
         assert same(wb.Episode(observations, episode.actions, episode.rewards).observations, episode.observations)
         endings.append(terminated)
-    assert play.terminated == endings and any(endings) == (env in ("CartPole-v1", "Blackjack-v1"))
+    assert [episode.terminated for episode in play.episodes] == endings
+    assert any(endings) == (env in ("CartPole-v1", "Blackjack-v1"))
 
 
 def test_the_played_dream_sees_the_game_only_when_synced():
@@ -261,4 +262,4 @@ def test_mistakes_name_the_fix(tmp_path):
         short.step(0)
         with pytest.raises(RuntimeError, match=r"reset\(\)"):
             short.step(0)
-    assert short.terminated == [False]
+    assert [episode.terminated for episode in short.episodes] == [False]

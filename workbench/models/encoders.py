@@ -26,7 +26,7 @@ def canvas(images: list[ImageKey]) -> tuple[int, int, int]:
 
 def rows_per_piece(observations: Observations, sizes: Architecture) -> int:
     """Convolutions run quicker on a few frames at a time, which stay in the cache. Dense layers do not."""
-    return 32 if observations.images and sizes.image_net == "conv" else sys.maxsize
+    return 64 if observations.images and sizes.image_net == "conv" else sys.maxsize
 
 
 class ConvEncoder(nn.Module):
@@ -78,7 +78,7 @@ class LinesEncoder(nn.Module):
         return self.layer(torch.cat(sums, -1))
 
 
-IMAGE_ENCODERS = {"conv": ConvEncoder, "dense": DenseEncoder, "lines": LinesEncoder}
+IMAGE_ENCODERS: dict[str, Any] = {"conv": ConvEncoder, "dense": DenseEncoder, "lines": LinesEncoder}
 
 
 class Encoder(nn.Module):

@@ -15,7 +15,8 @@ from workbench.panels.base import Panel, button, close_widgets, menu, note, row,
 from workbench.panels.stage import Stage, export_buttons
 from workbench.panels.training import Source, check_source, experiment_of, follow
 from workbench.training.episode import Episode
-from workbench.views.view import View, whole
+from workbench.training.settings import whole
+from workbench.views.view import View
 
 
 class EpisodePanel(Panel):

@@ -14,10 +14,10 @@ from workbench.panels.base import Panel, Runner, button, close_widgets, menu, no
 from workbench.panels.stage import export_buttons
 from workbench.panels.training import Source, check_source, experiment_of, follow
 from workbench.training.episode import Episode
+from workbench.training.settings import whole
 from workbench.views import Play
 from workbench.views.controls import Control
 from workbench.views.figures import MOST_TRACES
-from workbench.views.view import whole
 
 TRACED_STEPS = 60
 RECEIPT_EVERY = 10  # frames; the game runs at most twice as many ahead of the browser
@@ -67,11 +67,6 @@ class PlayPanel(Panel):
         """What was really played in the present environment; see `Play.episodes`."""
         with self._lock:
             return self.play.episodes
-
-    @property
-    def terminated(self) -> list[bool]:
-        with self._lock:
-            return self.play.terminated
 
     def snapshot(self) -> bytes:
         view, step = self._recent()

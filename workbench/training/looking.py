@@ -95,7 +95,8 @@ def play(policy: Callable[[Any], Any], env: gym.Env, steps: int, seed: int) -> E
         rewards.append(np.asarray(reward).item())
         if terminated or truncated:
             break
-    return Episode(stack(env.observation_space, observations), stack(env.action_space, actions), np.array(rewards))
+    arrays = stack(env.observation_space, observations), stack(env.action_space, actions), np.array(rewards)
+    return Episode(*arrays, terminated=bool(terminated))
 
 
 def reconstruct(agent: Agent, episode: Episode, seed: int) -> Any:

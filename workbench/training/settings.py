@@ -193,3 +193,7 @@ def checked_number(name: str, value: Any, kind: type, limits: tuple[float, float
         allowed = f"at least {limits[0]}" if limits[1] == math.inf else f"between {limits[0]} and {limits[1]}"
         raise ValueError(f"{name} must be {allowed}, not {value!r}.")
     return number
+
+
+def whole(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    return checked_number(name, value, int, (least, most))

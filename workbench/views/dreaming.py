@@ -13,9 +13,10 @@ from workbench.models.rssm import State
 from workbench.naming import check_names
 from workbench.training import looking
 from workbench.training.episode import Episode
+from workbench.training.settings import whole
 from workbench.views.comparing import side_by_side
 from workbench.views.figures import Chart
-from workbench.views.view import View, agent_of, whole
+from workbench.views.view import View, agent_of
 
 CONTEXT = 5  # observed steps shown before the branch point
 READING = "Observation ends at the dashes. Thin lines are the other futures."

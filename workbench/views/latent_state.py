@@ -14,9 +14,10 @@ from workbench.models.distributions import Sampler, kl, latent_probs
 from workbench.models.rssm import State
 from workbench.training import looking
 from workbench.training.episode import Episode
+from workbench.training.settings import whole
 from workbench.views.comparing import side_by_side
 from workbench.views.figures import Bars, Chart
-from workbench.views.view import View, agent_of, whole
+from workbench.views.view import View, agent_of
 
 UNUSED_NATS = 0.05
 APART = 5  # steps between two surprises, and before the first: the start of an episode always surprises

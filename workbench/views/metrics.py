@@ -58,7 +58,8 @@ def curves(exp: Experiment, names: Sequence[str] | None = None) -> View:
 
 
 def curve(table: pd.DataFrame, name: str) -> Chart:
-    rows = table.reindex(columns=["step", name]).dropna().to_numpy(float)
+    offline = table["step"].nunique() == 1 and table["update"].nunique() > 1  # it learns from recordings alone
+    rows = table.reindex(columns=["update" if offline else "step", name]).dropna().to_numpy(float)
     title, *explanation = METRICS.get(name, (name,))
     note = "{}\nHealthy: {}".format(*explanation) if explanation else ""
-    return Chart(title, rows[:, 0], {title: rows[:, 1]}, "training step", note)
+    return Chart(title, rows[:, 0], {title: rows[:, 1]}, "update" if offline else "training step", note)

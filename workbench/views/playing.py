@@ -13,9 +13,10 @@ from workbench.models.rssm import State
 from workbench.naming import check_names
 from workbench.training import looking
 from workbench.training.episode import Episode
+from workbench.training.settings import whole
 from workbench.views.comparing import side_by_side
 from workbench.views.controls import Controls
-from workbench.views.view import View, agent_of, whole
+from workbench.views.view import View, agent_of
 
 KEPT = 200  # steps that `view` can show
 
@@ -33,7 +34,7 @@ class Play:
         self._agent, self._seed = looking.onlooker(agent_of(exp)), whole("seed", seed, 0)
         self.sync_every = None if sync_every is None else whole("sync_every", sync_every, 1)
         self.controls, self._sampler = Controls(exp), Sampler(seed, self._agent.device)
-        self._finished: list[tuple[Episode, bool]] = []
+        self._finished: list[Episode] = []
         self._steps: list[tuple[Any, Any, float]] = []  # an observation, and the action and reward that led to it
         self._shown: collections.deque[tuple[Any, Any, str]] = collections.deque(maxlen=KEPT)
         self.closed, self._env = False, exp._make_env()
@@ -46,12 +47,7 @@ class Play:
     @property
     def episodes(self) -> list[Episode]:
         """What really happened, one `Episode` each, the one under way last."""
-        return [episode for episode, _ in self._finished + self._current()]
-
-    @property
-    def terminated(self) -> list[bool]:
-        """For each of `episodes`, whether it reached a terminal state, rather than being cut off or left."""
-        return [terminated for _, terminated in self._finished] + [self._terminated] * (len(self._steps) > 1)
+        return self._finished + self._current()
 
     def reset(self) -> None:
         """Begin a new episode."""
@@ -144,7 +140,7 @@ class Play:
         ]
         self._shown.append((self.real, self.dreamed, " · ".join(facts)))
 
-    def _current(self) -> list[tuple[Episode, bool]]:
+    def _current(self) -> list[Episode]:
         if len(self._steps) < 2:
             return []
         observations, actions, rewards = map(list, zip(*self._steps, strict=True))
@@ -152,4 +148,4 @@ class Play:
             looking.stack(self._env.observation_space, observations),
             looking.stack(self._env.action_space, actions[1:]),
         )
-        return [(Episode(*arrays, np.array(rewards[1:])), self._terminated)]
+        return [Episode(*arrays, np.array(rewards[1:]), self._terminated)]

@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -13,7 +12,7 @@ from matplotlib.figure import Figure
 from workbench.experiment import Experiment
 from workbench.models.agent import Agent
 from workbench.training.episode import Episode
-from workbench.training.settings import checked_number
+from workbench.training.settings import checked_number, whole
 from workbench.views import figures
 from workbench.views.figures import Bars, Chart
 
@@ -71,10 +70,6 @@ class View:
 
     def _repr_png_(self) -> bytes:
         return self.png()
-
-
-def whole(name: str, value: Any, least: int, most: float = float("inf")) -> int:
-    return checked_number(name, value, int, (least, most))
 
 
 def agent_of(exp: Experiment, *episodes: Episode) -> Agent:

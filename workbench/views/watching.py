@@ -11,10 +11,11 @@ from workbench.experiment import Experiment
 from workbench.models.distributions import Categorical
 from workbench.training import looking
 from workbench.training.episode import Episode
+from workbench.training.settings import whole
 from workbench.views.comparing import side_by_side
 from workbench.views.controls import Controls
 from workbench.views.figures import Bars, Chart
-from workbench.views.view import View, agent_of, whole
+from workbench.views.view import View, agent_of
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
