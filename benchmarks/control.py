@@ -10,8 +10,8 @@ import argparse
 
 import workbench as wb
 
-TASKS = ["dm_control/cartpole-swingup-v0", "dm_control/reacher-easy-v0"]
-FRAMES, REPEAT = 100_000, 2
+REPEATS = {"dm_control/cartpole-swingup-v0": 4, "dm_control/reacher-easy-v0": 2}  # frames to a step
+FRAMES = 100_000
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("published")
@@ -19,10 +19,12 @@ parser.add_argument("--folder", default="runs/control")
 parser.add_argument("--picture", default="docs/control-curves.png")
 options = parser.parse_args()
 
-settings = dict(env_options={"action_repeat": REPEAT}, envs=4)
-runs = wb.sweep(TASKS, seeds=[0, 1, 2], steps=FRAMES // REPEAT, folder=options.folder, **settings).table
-wb.compare({"quick": options.folder}, published=options.published, points=12).save(options.picture)
-for run in runs.itertuples():
-    with wb.Experiment.load(run.folder, replay=False) as exp:
-        score = exp.evaluate(10, seed=1000).mean()
-        print(f"{run.env}, seed {run.seed}: {score:.0f} after {exp.updates:,} updates and {run.seconds:.0f} s")
+for task, repeat in REPEATS.items():
+    settings = dict(steps=FRAMES // repeat, folder=options.folder, env_options={"action_repeat": repeat}, envs=4)
+    for run in wb.sweep(task, seeds=[0, 1, 2], **settings).table.itertuples():
+        with wb.Experiment.load(run.folder, replay=False) as exp:
+            score = exp.evaluate(10, seed=1000).mean()
+        print(f"{task}, seed {run.seed}: {score:.0f} over ten fresh episodes, after {run.updates:,} updates")
+study = wb.compare({"quick": options.folder}, published=options.published, points=10)
+study.save(options.picture)
+print(study.table)

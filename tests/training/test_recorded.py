@@ -229,3 +229,10 @@ def test_the_environment_that_a_dataset_names_is_never_run(dataset, tmp_path, mo
     path.write_text(json.dumps(changed(metadata, action_space=None)))
     with pytest.raises(ValueError, match="does not record its spaces"):
         tiny().add_episodes(dataset)
+
+
+def test_curves_of_learning_from_recordings_alone_go_by_update():
+    exp = tiny(log_every=1)
+    exp.add_episodes(exp.record(seed=0))
+    exp.train(updates=3, collect=False, progress=False)
+    assert views.curves(exp, "loss").charts[0].x.tolist() == [1, 2, 3]

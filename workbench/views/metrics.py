@@ -58,7 +58,7 @@ def curves(exp: Experiment, names: Sequence[str] | None = None) -> View:
 
 
 def curve(table: pd.DataFrame, name: str) -> Chart:
-    offline = table["step"].nunique() == 1 and table["update"].nunique() > 1  # it learns from recordings alone
+    offline = "update" in table and table["step"].nunique() == 1 < table["update"].nunique()  # recordings alone
     rows = table.reindex(columns=["update" if offline else "step", name]).dropna().to_numpy(float)
     title, *explanation = METRICS.get(name, (name,))
     note = "{}\nHealthy: {}".format(*explanation) if explanation else ""
