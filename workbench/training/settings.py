@@ -138,13 +138,13 @@ QUICK_WITH_CONTINUOUS_ACTIONS = dict(layers=2, discount=0.99, return_lambda=0.95
 QUICK_WITH_IMAGES = dict(
     size="quick_pixels",
     image_net="lines",
-    gain=1000.0,
+    gain=2000.0,
     envs=2,
     prefill=1024,
     train_ratio=32.0,
     horizon=15,
     free_nats=1.0,
-    lr=2e-3,
+    lr=4e-3,
 )
 # A GPU takes about as long for a far larger batch. The updates per step stay as they are.
 GPU_BATCH_FACTOR = 4
