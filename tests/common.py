@@ -6,6 +6,7 @@ import torch
 from gymnasium import spaces
 
 import workbench as wb
+from workbench.models.distributions import symlog
 
 TINY = dict(size="nano", batch_size=2, batch_length=4, prefill=16, train_ratio=4, horizon=3, envs=1, device="cpu")
 
@@ -18,6 +19,17 @@ def trained(env="CartPole-v1", updates=5, **settings):
     exp = tiny(env, **settings)
     exp.train(updates=updates, progress=False)
     return exp
+
+
+def without_far_bins(agent):
+    """Give the two-hot heads a peak, as training does.
+
+    Until then, bins of ±5e8 have their share, and the last bit of a logit moves a predicted value by about 0.1.
+    """
+    generator = torch.Generator().manual_seed(0)
+    for head in agent.reward, agent.critic, agent.slow_critic:
+        head.out.weight.data.normal_(std=0.3, generator=generator)
+        head.out.bias.data = -(symlog(head.bins) - 1).square()
 
 
 def same_weights(one, other):

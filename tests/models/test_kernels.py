@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import workbench as wb
-from tests.common import nested_pendulum, trained
+from tests.common import nested_pendulum, trained, without_far_bins
 from workbench.models import kernels
 from workbench.models.distributions import Sampler
 from workbench.models.layers import BlockLinear, DoubleConv, PoolConv
@@ -68,6 +68,7 @@ def test_a_whole_update_equals_the_plain_one(image_net, monkeypatch):
     trainer = trained(nested_pendulum, 3, image_net=image_net, **settings)._trainer
     batch = trainer.replay.sample(8, 20).batch
     assert batch.is_first[:, 1:].any()
+    without_far_bins(trainer.agent)
     trainer.agent.rssm.core.hidden_norm.scale.data[:2] = torch.tensor([0, -0.5])  # the rollout divides by these
 
     def results():

@@ -54,9 +54,9 @@ def test_the_notebook_on_a_short_budget(lab):
     expect(lab.cell(3).locator(".jp-OutputArea")).to_contain_text("The intervals")
     assert (lab.folder / "runs/horizon/curves.pdf").read_bytes().startswith(b"%PDF")
 
-    panel.locator("select").nth(1).select_option(label="wall time")
-    expect(panel).to_contain_text("at seconds")
     with page.expect_download() as download:
         panel.get_by_text("Download CSV").click()
     curves = pd.read_csv(download.value.path())
-    assert curves["group"].nunique() == 2 and (curves["seconds"] > 0).all() and (curves["seeds"] == 2).all()
+    assert curves["group"].nunique() == 2 and (curves["steps"] > 0).all() and (curves["seeds"] == 2).all()
+    panel.locator("select").nth(1).select_option(label="wall time")
+    expect(panel).to_contain_text("at seconds")

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import workbench as wb
-from tests.common import nested_pendulum, tiny, trained
+from tests.common import nested_pendulum, tiny, trained, without_far_bins
 from workbench.models import kernels
 from workbench.models.distributions import Sampler
 from workbench.training.graphs import HostWatch
@@ -80,6 +80,7 @@ class Replayed(Sampler):
 @pytest.mark.parametrize("image_net", ["conv", "dense", "lines"])
 def test_bfloat16_is_close_to_float32(image_net, monkeypatch):
     trainer, batch = ready(image_net=image_net, batch_size=8, lr=0.03, warmup=0, free_nats=0)
+    without_far_bins(trainer.agent)
     monkeypatch.setattr(kernels, "applies_to", lambda _: False)
     full, half = Replayed(), Replayed()
     exact = Learner(trainer.agent, trainer.settings, full).propose(batch)

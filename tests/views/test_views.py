@@ -120,9 +120,11 @@ def test_watch_gives_the_policy_in_the_environments_units():
 @pytest.mark.parametrize("actions", ["recorded", "agent"])
 @pytest.mark.parametrize("env", ["Pendulum-v1", nested_pendulum])
 def test_no_later_observation_leaks_into_a_dream(env, actions):
-    exp = trained(env)
+    exp = trained(env, stoch=32)
     with torch.no_grad():
-        exp.agent.rssm.posterior.logits.weight.mul_(100)  # so that any observation it sees shows in the sample
+        posterior = exp.agent.rssm.posterior  # so that any observation it sees shows in the sample
+        posterior.logits.weight.mul_(100)
+        posterior.layer.map.weight[:, : exp.settings.deter] = 0
     episode, space = exp.record(20), exp.agent.observations.space
     space.seed(0)
 
