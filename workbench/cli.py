@@ -83,7 +83,7 @@ def train(
     with exp, contextlib.ExitStack() as cleanup:
         print(exp, flush=True)
         terminal = sys.stderr.isatty()
-        reports: list[Callable[[], object]] = [] if terminal else [lambda: print(reporting.status(exp), flush=True)]
+        reports: list[Callable[[], object]] = [] if terminal else [lambda: print(exp._trainer.status(), flush=True)]
         if tensorboard:
             exp.save()  # a folder that holds other files must hold a run
             reports.append(
@@ -91,7 +91,7 @@ def train(
             )
         limits: dict[str, Any] = {"seconds": seconds, "steps": steps, "updates": updates}  # floats, to allow 1e6
         exp.train(**limits, progress=terminal, callback=reporting.now_and_then(reports))
-        print(f"Saved in {folder}: {reporting.status(exp)}")
+        print(f"Saved in {folder}: {exp._trainer.status()}")
 
 
 def sweep(

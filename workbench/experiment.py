@@ -21,7 +21,7 @@ from workbench.models.observations import Observations
 from workbench.naming import check_names
 from workbench.training import checkpoints, looking, loop, minari_data, opening, recorded, team_looking, team_player
 from workbench.training.devices import choose_device
-from workbench.training.episode import Episode
+from workbench.training.episode import Episode, checked_episode
 from workbench.training.folder import RunFolder
 from workbench.training.replay import GIB
 from workbench.training.settings import Settings, preset_settings, whole
@@ -155,6 +155,14 @@ class Experiment:
         return self._trainer.settings
 
     def __repr__(self) -> str:
+        return f"{self._description()}\n  so far  {self._trainer.status()}"
+
+    @property
+    def _title(self) -> str:
+        name = self._env if isinstance(self._env, str) else getattr(self._env, "__name__", "a function")
+        return f"Experiment on {name}"
+
+    def _description(self) -> str:
         observations, replay = self.agent.observations, self._trainer.replay
         keys = [f"{key.name} ({key.kind}, {'×'.join(map(str, key.shape))})" for key in observations.keys]
         parameters = sum(weight.numel() for weight in self._trainer.learner.weights.values())
@@ -165,10 +173,8 @@ class Experiment:
             "model": f"size {self.settings.size}, {parameters:,} parameters, on {self.agent.device}",
             "replay": f"up to {replay.capacity * replay.streams:,} steps, {replay.nbytes / GIB:.1f} GiB when full",
             "folder": "none, so nothing is saved" if self._folder is None else self._folder.path.name,
-            "so far": self._trainer.status(),
         }
-        name = self._env if isinstance(self._env, str) else getattr(self._env, "__name__", "a function")
-        return "\n".join([f"Experiment on {name}", *(f"  {label:7} {text}" for label, text in facts.items())])
+        return "\n".join([self._title, *(f"  {label:7} {text}" for label, text in facts.items())])
 
     # Training.
 
@@ -289,7 +295,7 @@ class Experiment:
 
     def reconstruct(self, episode: Episode, seed: int = 0) -> Any:
         """What the model makes of each observation, like `episode.observations` in structure, dtype and units."""
-        return looking.reconstruct(self.agent, _episode(episode), whole("seed", seed, 0))
+        return looking.reconstruct(self.agent, checked_episode(episode), whole("seed", seed, 0))
 
     def imagine(
         self, episode: Episode, start: int = 20, steps: int | None = None, actions: Any = None, seed: int = 0
@@ -300,7 +306,7 @@ class Experiment:
         """
         steps = None if steps is None else whole("steps", steps, 1)
         start, seed = whole("start", start, 0), whole("seed", seed, 0)
-        return looking.imagine(self.agent, _episode(episode), start, steps, actions, seed)
+        return looking.imagine(self.agent, checked_episode(episode), start, steps, actions, seed)
 
     # Keeping.
 
@@ -348,9 +354,3 @@ class Experiment:
         if any(env.unwrapped is ours.unwrapped for ours in self._envs):
             raise ValueError("The env function returned the same environment twice. It must make a new one each time.")
         return env
-
-
-def _episode(value: Any) -> Episode:
-    if not isinstance(value, Episode):
-        raise TypeError(f"Expected an Episode, from record() or Episode(...), not {type(value).__name__}.")
-    return value

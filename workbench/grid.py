@@ -15,10 +15,10 @@ from workbench.envs import resolve_name
 from workbench.models.sizes import Architecture
 from workbench.training import checkpoints
 from workbench.training.folder import INDEX, RunFolder
+from workbench.training.opening import PARTS
 from workbench.training.settings import UNSAVED, Settings, preset_settings, whole
 
 MOST_RUNS = 10_000
-PARTS = ("encoder", "decoder", "extra_loss")
 
 
 @dataclasses.dataclass
@@ -29,29 +29,18 @@ class Run:
     cell: dict[str, Any]  # the grid's values, as a table shows them
     folder: Path
 
-    def described(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """The sections of an index that this run would write, given the spaces that `saved` has."""
-        has_images = any(layout.startswith("image ") for layout in saved["spaces"].values())
-        continuous = any(name.startswith("action ") and " to " in space for name, space in saved["spaces"].items())
-        options = {
-            **(self.arguments.get("env_options") or {}),
-            **({"pixels": True} if self.arguments["pixels"] else {}),
-        }
-        return {
-            "env": {
-                "name": self.env if isinstance(self.env, str) else None,
-                "options": json.loads(json.dumps(options)),
-            },
-            "settings": _as_saved(_settings(self.arguments, has_images, continuous)),
-            "parts": {name: "your own" for name in PARTS if name in self.labels},
-            "labels": self.labels,
-        }
+    def described(self, has_images: bool, continuous: bool) -> dict[str, Any]:
+        """The sections of an index that this run would write, on spaces of that kind."""
+        options = dict(self.arguments.get("env_options") or {}) | ({"pixels": True} if self.arguments["pixels"] else {})
+        env = {"name": self.env if isinstance(self.env, str) else None, "options": options}
+        settings, parts = _settings(self.arguments, has_images, continuous), [p for p in PARTS if p in self.labels]
+        return checkpoints.describe_choices(env, settings.with_widths(), parts) | {"labels": self.labels}
 
     def check_is_in(self, folder: RunFolder) -> None:
         folder.check_usable()
+        ours = self.described(*checkpoints.space_kinds(folder.index.get("spaces", {})))  # refuses what cannot be saved
         if folder.index:
-            saved = folder.index | {"labels": folder.labels() or self.labels}
-            checkpoints.check_same(self.described(saved), saved, folder)
+            checkpoints.check_same(ours, folder.index | {"labels": folder.labels() or self.labels}, folder)
 
 
 def plan(env: Any, grid: Mapping[str, Any], seeds: Iterable[int], folder: Path, fixed: dict[str, Any]) -> list[Run]:
@@ -100,10 +89,6 @@ def _run(title: str | None, env: Any, cell: dict[str, Any], seed: Any, root: Pat
         raise ValueError("pixels and env_options are for an environment given by name. Set them inside your function.")
     if not isinstance(arguments["pixels"], bool) or not isinstance(arguments.get("env_options") or {}, Mapping):
         raise TypeError("pixels must be True or False, and env_options a dict.")
-    try:
-        json.dumps(arguments.get("env_options"))
-    except TypeError as error:
-        raise TypeError(f"env_options cannot be saved ({error}). Pass a function as env instead.") from None
     labels = {"env": str(title) if title is not None else env if isinstance(env, str) else _title(env)}
     for name in PARTS:
         if (part := arguments.get(name)) is not None:
@@ -111,7 +96,10 @@ def _run(title: str | None, env: Any, cell: dict[str, Any], seed: Any, root: Pat
                 raise TypeError(f"{name} must be a class, a function that makes the part, or None, not {part!r}.")
             labels[name] = _title(part)
     shown = {name: labels.get(name, getattr(settings, name, value)) for name, value in cell.items()}
-    words = [f"{name}={json.dumps(v, sort_keys=True) if isinstance(v, Mapping) else v}" for name, v in shown.items()]
+    words = [
+        f"{name}={json.dumps(value, sort_keys=True, default=str) if isinstance(value, Mapping) else value}"
+        for name, value in shown.items()
+    ]
     folder = root / _safe(labels["env"]) / _safe(",".join(sorted(words)) or "default") / f"seed-{seed}"
     return Run(env, arguments, labels, shown, folder)
 
@@ -123,10 +111,6 @@ def _settings(arguments: dict[str, Any], has_images: bool, continuous: bool) -> 
     widths = settings.with_widths()
     Architecture(**{field.name: getattr(widths, field.name) for field in dataclasses.fields(Architecture)})  # checks
     return settings
-
-
-def _as_saved(settings: Settings) -> dict[str, Any]:
-    return {name: value for name, value in dataclasses.asdict(settings.with_widths()).items() if name not in UNSAVED}
 
 
 def _values(name: str, values: Any) -> list[Any]:

@@ -11,10 +11,6 @@ from workbench.experiment import Experiment
 EVERY_SECONDS = 30
 
 
-def status(exp: Experiment) -> str:
-    return exp._trainer.status()
-
-
 def now_and_then(reports: list[Callable[[], object]]) -> Callable[[], None]:
     """A callback for `Experiment.train` that makes the `reports` every half minute."""
     last = time.monotonic()

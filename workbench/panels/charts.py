@@ -1,14 +1,13 @@
 """Charts as SVG and HTML, for live panels, where matplotlib would slow training."""
 
 import html
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from workbench.views.figures import COLOURS, Bars, Chart, thinned
-from workbench.views.view import View
 
 _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 130, 44, 14, 6, 20
 _BARS_PER_COLUMN = 6
@@ -17,11 +16,6 @@ _BARS_PER_COLUMN = 6
 def to_html(charts: Sequence[Chart], cursor: int | None = None, width: int = 230) -> str:
     """The charts side by side, wrapping. `cursor` marks one x."""
     return f'<div class="wb-charts">{"".join(_svg(chart, cursor, width) for chart in charts)}</div>' if charts else ""
-
-
-def to_png(title: str, charts: Sequence[Chart], frames: Mapping[str, np.ndarray]) -> bytes:
-    """One picture of labelled `frames` and `charts`."""
-    return View(title=title, charts=list(charts), videos={label: frame[None] for label, frame in frames.items()}).png()
 
 
 def bars_html(bars: Bars, index: int) -> str:
@@ -72,9 +66,8 @@ def _svg(chart: Chart, cursor: int | None, width: int) -> str:
         for y, colour, thickness in lines:
             points = [f"{a:.1f} {b:.1f}" for a, b in zip(across(x).tolist(), down(y).tolist(), strict=True) if b == b]
             style = f'fill="none" stroke="{colour}" stroke-width="{thickness if len(points) > 1 else 5}"'
-            parts += [f'<path class="wb-line" d="M{"L".join(points)}h0" {style} stroke-linecap="round"/>'] * bool(
-                points
-            )
+            if points:
+                parts.append(f'<path class="wb-line" d="M{"L".join(points)}h0" {style} stroke-linecap="round"/>')
         for at, dashes in (cursor, "none"), (chart.start, "3"):
             if at is not None:
                 style = f'stroke="var(--jp-ui-font-color1)" stroke-dasharray="{dashes}"'

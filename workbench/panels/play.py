@@ -47,7 +47,7 @@ class PlayPanel(Panel):
         self._tapped: set[str] = set()  # since the last step, so that a short press counts
         self._sent = self._painted = 0
         self._player, self._sync = menu("Player", PLAYERS, "210px"), menu("Re-sync", SYNCS, "170px")
-        self._speed = menu("Speed", {f"{n} a second": n for n in sorted({5, 10, 15, 30, fps})}, "150px", value=fps)
+        self._speed = menu("Speed", {f"{n} a second": n for n in sorted({5, 10, 15, 30, fps})}, "160px", value=fps)
         self._inputs, self._help = row(), widgets.VBox()
         others = [("Step", "step-forward", "step"), ("Re-sync", "eye", "sync"), ("New game", "refresh", "reset")]
         buttons = [button(self, label, icon, self._command, command) for label, icon, command in others]

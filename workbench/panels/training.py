@@ -87,7 +87,7 @@ class TrainingPanel(Panel):
         return self._view().png()
 
     def _view(self) -> View:
-        title = f"{repr(self._shown).splitlines()[0]}: {self._totals()}"
+        title = f"{self._shown._title}: {self._totals()}"
         return dataclasses.replace(self._comparison, title=title, charts=sum(self._charts(), []))
 
     def _follow_picker(self, _: str) -> None:
@@ -105,7 +105,7 @@ class TrainingPanel(Panel):
         self._draw_curves()
         self._frames.show(self._comparison.frames(len(self._comparison.steps) // 2))
         self._status.value = f"Stopped at {self._totals()}." if self._shown.steps else "Ready. The model is untrained."
-        self._facts.value = f'<pre class="wb-note">{html.escape(repr(self._shown).rsplit(chr(10), 1)[0])}</pre>'
+        self._facts.value = f'<pre class="wb-note">{html.escape(self._shown._description())}</pre>'
         for panel, refresh in list(self._followers.items()):
             if panel.closed:
                 self._followers.pop(panel, None)
@@ -117,27 +117,27 @@ class TrainingPanel(Panel):
             self._show_experiment()
         experiment, seconds, started = self._shown, self._seconds.value, time.monotonic()
 
-        def play() -> None:
-            step = int((time.monotonic() - started) * PREVIEW_STEPS_PER_SECOND) % len(self._comparison.steps)
-            self._frames.show(self._comparison.frames(step))
-
         def report() -> None:
             left = f"{max(0, started + seconds - time.monotonic()):.0f} s left"
             self._status.value = f"Training on {experiment.agent.device}: {self._totals()}, {left}"
 
+        compare = _paced(self._compare, every=3, share=0.02)
+        draw_curves = _paced(self._draw_curves, every=2, share=0.01)
+
+        def redraw() -> None:
+            compare()
+            draw_curves()
+            step = int((time.monotonic() - started) * PREVIEW_STEPS_PER_SECOND) % len(self._comparison.steps)
+            self._frames.show(self._comparison.frames(step))
+            report()
+
         report()
-        jobs = [  # together, at most 5% of the time
-            _paced(play, every=0.5, share=0.01),
-            _paced(report, every=1, share=0.005),
-            _paced(self._draw_curves, every=2, share=0.01),
-            _paced(self._compare, every=3, share=0.025),
-        ]
+        tick = _paced(redraw, every=1)  # all at once, since each repaint takes a core from training
 
         def between_updates() -> None:
             if stopping.is_set():
                 experiment.stop()
-            for job in jobs:
-                job()
+            tick()
 
         try:
             experiment.train(seconds=seconds, progress=False, callback=between_updates)
@@ -188,7 +188,7 @@ def follow(panel: Panel, source: Source, refresh: Callable[[], object]) -> None:
         source._followers[panel] = panel.guarded(refresh)
 
 
-def _paced(job: Callable[[], None], every: float, share: float) -> Callable[[], None]:
+def _paced(job: Callable[[], None], every: float, share: float = 1) -> Callable[[], None]:
     """`job`, skipped unless `every` seconds have passed and it stays within its `share` of the time."""
     due = time.monotonic() + every
 

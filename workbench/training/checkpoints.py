@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.metadata
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import gymnasium as gym
@@ -23,11 +24,6 @@ PACKAGES = ("dreamer-workbench", "torch", "numpy", "gymnasium", "ale-py")
 
 def describe(trainer: Trainer, env: dict[str, Any]) -> dict[str, Any]:
     """What run this is, as JSON holds it. `env` has the environment's name and options."""
-    try:
-        env = json.loads(json.dumps(env))
-    except TypeError as error:
-        raise TypeError(f"env_options cannot be saved ({error}). Pass a function as env instead.") from None
-    settings = {name: value for name, value in dataclasses.asdict(trainer.settings).items() if name not in UNSAVED}
     observations, actions = trainer.agent.observations, trainer.agent.actions
     spaces = {f"observation {key.name!r}": f"{key.kind} {_layout(key.space)}" for key in observations.keys}
     for key in observations.images:
@@ -37,15 +33,28 @@ def describe(trainer: Trainer, env: dict[str, Any]) -> dict[str, Any]:
         spaces[f"action {name!r}"] = _layout(leaf) + bounds
     if trainer.team is not None:
         spaces["agents"] = ", ".join(map(str, trainer.team.names))
-    return {"env": env, "settings": settings, "parts": dict.fromkeys(trainer.parts, "your own"), "spaces": spaces}
+    return describe_choices(env, trainer.settings, trainer.parts) | {"spaces": spaces}
+
+
+def describe_choices(env: dict[str, Any], settings: Settings, parts: Iterable[str]) -> dict[str, Any]:
+    """The sections of `describe` that are known before an environment is made."""
+    try:
+        env = json.loads(json.dumps(env))
+    except TypeError as error:
+        raise TypeError(f"env_options cannot be saved ({error}). Pass a function as env instead.") from None
+    return {"env": env, "settings": _saved(settings), "parts": dict.fromkeys(parts, "your own")}
+
+
+def space_kinds(spaces: dict[str, str]) -> tuple[bool, bool]:
+    """From the `spaces` of a description: whether there is an image, and whether any action is continuous."""
+    actions = [layout for name, layout in spaces.items() if name.startswith("action ")]
+    return any(layout.startswith("image ") for layout in spaces.values()), any(" to " in layout for layout in actions)
 
 
 def check_same(ours: dict[str, Any], saved: dict[str, Any], folder: RunFolder) -> None:
     """Refuse with every difference between two descriptions, in the sections that `ours` has."""
-    defaults = {name: value for name, value in dataclasses.asdict(Settings()).items() if name not in UNSAVED}
-    saved = saved | {
-        "settings": defaults | saved["settings"]
-    }  # a setting that is newer than the run was at its default
+    settings = _saved(Settings()) | saved["settings"]  # a setting that is newer than the run was at its default
+    saved = saved | {"settings": settings}
     differences = [
         f"\n  {name} ({section}): saved {saved[section].get(name)!r}, now {values.get(name)!r}"
         for section, values in ours.items()
@@ -123,6 +132,10 @@ def restore(trainer: Trainer, folder: RunFolder, with_replay: bool) -> None:
         collector.state = State(*(tensors[f"collector/{name}"].to(device) for name in State._fields))
         for stream, (player, record) in enumerate(zip(collector.players, index["collector"]["games"], strict=True)):
             player.load(record, tensors[f"collector/game/{stream}"].numpy())
+
+
+def _saved(settings: Settings) -> dict[str, Any]:
+    return {name: value for name, value in dataclasses.asdict(settings).items() if name not in UNSAVED}
 
 
 def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

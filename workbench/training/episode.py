@@ -67,3 +67,9 @@ def lengths(nest: Any) -> Iterator[int]:
             yield from lengths(child)
     else:
         yield len(nest) if nest.ndim else 0
+
+
+def checked_episode(value: Any) -> Episode:
+    if not isinstance(value, Episode):
+        raise TypeError(f"Expected an Episode, from record() or Episode(...), not {type(value).__name__}.")
+    return value

@@ -134,7 +134,9 @@ PRESETS: dict[str, dict[str, Any]] = {
     "atari100k": dict(train_ratio=256.0, replay_size=110_000),
     "dmc_proprio": dict(size="1m", train_ratio=1024.0, envs=16),
 }
-QUICK_WITH_CONTINUOUS_ACTIONS = dict(layers=2, discount=0.99, return_lambda=0.95, horizon=15, imagine_last=4)
+QUICK_WITH_CONTINUOUS_ACTIONS = dict(
+    layers=2, discount=0.99, return_lambda=0.95, horizon=15, imagine_last=4, entropy=1e-3
+)
 QUICK_WITH_IMAGES = dict(
     size="quick_pixels",
     image_net="lines",

@@ -79,7 +79,8 @@ def draw(view: "View", index: int | None) -> tuple[Figure, Callable[[int], list[
     for number, bars in enumerate(view.bars):
         axes = cell(2 * number, bars.title, span=2)
         columns.append((axes.bar(range(len(bars.labels)), bars.values[0], color=COLOURS[0]), bars.values))
-        axes.set_xticks(range(len(bars.labels)), bars.labels, rotation=60 * (len(bars.labels) > 6), parse_math=False)
+        upright = sum(len(label) + 2 for label in bars.labels) > 70  # the letters that fit along the axis
+        axes.set_xticks(range(len(bars.labels)), bars.labels, rotation=90 * upright, parse_math=False)
         axes.set_ylim(0, bars.top)
     for number, chart in enumerate(charts, 2 * len(view.bars)):
         _plot(axes := cell(number, chart.title), chart)

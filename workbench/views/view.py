@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from workbench.experiment import Experiment
 from workbench.models.agent import Agent
-from workbench.training.episode import Episode
+from workbench.training.episode import Episode, checked_episode
 from workbench.training.settings import checked_number, whole
 from workbench.views import figures
 from workbench.views.figures import Bars, Chart
@@ -77,6 +77,5 @@ def agent_of(exp: Experiment, *episodes: Episode) -> Agent:
     if not isinstance(exp, Experiment):
         raise TypeError(f"Expected an Experiment, such as a panel's .experiment, not {type(exp).__name__}.")
     for episode in episodes:
-        if not isinstance(episode, Episode):
-            raise TypeError(f"Expected an Episode, from record() or Episode(...), not {type(episode).__name__}.")
+        checked_episode(episode)
     return exp.agent
