@@ -28,4 +28,4 @@ for task, repeat in REPEATS.items():
         print(f"{task}, seed {run.seed}: {score:.0f} over ten fresh episodes, after {run.updates:,} updates")
 study = wb.compare({"quick": options.folder}, published=options.published, points=10)
 study.save(options.picture)
-print(study.table)
+print(study)

@@ -28,7 +28,7 @@ def runs_per_hour(env, steps, runs, workers):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--env", default="CartPole-v1")
-    parser.add_argument("--steps", type=int, default=5000, help="of each run")
+    parser.add_argument("--steps", type=int, default=15_000, help="of each run")
     parser.add_argument("--runs", type=int, default=2, help="an even number")
     options = parser.parse_args()
     two, one = (runs_per_hour(options.env, options.steps, options.runs, workers) for workers in (2, 1))
