@@ -88,11 +88,15 @@ def dream_error(seconds, seed):
     with wb.Experiment("Pendulum-v1", seed=seed, device="cpu") as exp:
         exp.train(seconds=seconds, progress=False)
         for policy in "agent", "random":
-            errors = [views.horizon_error(exp, exp.record(200, FRESH_SEED + i, policy), HORIZON) for i in range(10)]
-            ratio = sum(x.error[HORIZON] for x in errors) / sum(x.baseline[HORIZON] for x in errors)
+            episodes = [exp.record(200, FRESH_SEED + i, policy) for i in range(10)]
+            errors = [views.horizon_error(exp, episode, HORIZON) for episode in episodes]
+            dream, held = np.transpose([(x.error[HORIZON], x.baseline[HORIZON]) for x in errors])
+            variances = [episode.observations.var(0).mean() for episode in episodes]  # which those are divided by
             print(
                 f"Pendulum-v1, {seconds:g} s, seed {seed}, {exp.updates:,} updates, ten episodes of {policy} play: "
-                f"{HORIZON}-step error over holding the last frame {ratio:.3f} (target: at most 0.25)"
+                f"{HORIZON}-step error over holding the last frame {dream.sum() / held.sum():.3f}, and in the "
+                f"observation's units {dream @ variances / (held @ variances):.3f} (target: at most 0.25). "
+                f"By episode: {' '.join(f'{ratio:.2f}' for ratio in dream / held)}"
             )
 
 

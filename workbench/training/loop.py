@@ -3,6 +3,7 @@
 import contextlib
 import math
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -44,7 +45,9 @@ def turns(budget: Budget, stopping: threading.Event, progress: bool) -> Iterator
     """Yield for as long as training should go on."""
     trainer = budget.trainer
     style = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-    with tqdm(total=1, desc=f"Training on {trainer.agent.device}", bar_format=style, disable=not progress) as bar:
+    title = f"Training on {trainer.agent.device}"
+    stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr  # a notebook paints stderr red, like an error
+    with tqdm(total=1, desc=title, bar_format=style, file=stream, disable=not progress) as bar:
         shown = 0.0
         while True:
             share = budget.share()

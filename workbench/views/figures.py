@@ -62,6 +62,7 @@ def draw(view: "View", index: int | None) -> tuple[Figure, Callable[[int], list[
         axes = place(left + 0.45, top + 0.25, span * _CHART[0] - 0.6, _CHART[1] - 0.95)
         axes.set_title(title, loc="left", **_TEXT)
         axes.tick_params(labelsize=7)
+        axes.yaxis.get_offset_text().set_fontsize(7)
         axes.locator_params(nbins=4)
         axes.spines[["top", "right"]].set_visible(False)
         return axes
