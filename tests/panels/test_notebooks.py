@@ -31,6 +31,8 @@ def test_run_all(name, tmp_path):
     notebook = nbformat.read(tmp_path / name, 4)
     notebook.cells.append(nbformat.v4.new_code_cell(NO_ERRORS + CHECKS.get(name, "")))
     nbclient.execute(notebook, cwd=tmp_path, timeout=600)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert not any(output.get("name") == "stderr" and "Training on" in output.text for output in outputs)
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)
