@@ -69,7 +69,7 @@ def sheeprl_games(seed, limit):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    parser.add_argument("--limit", type=float, default=300, help="seconds")
+    parser.add_argument("--limit", type=float, default=600, help="seconds")
     options = parser.parse_args()
     for seed in options.seeds:
         for name, play in ("workbench", workbench_games), ("SheepRL", sheeprl_games):
