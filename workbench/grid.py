@@ -38,8 +38,8 @@ class Run:
 
     def check_is_in(self, folder: RunFolder) -> None:
         folder.check_usable()
-        ours = self.described(*checkpoints.space_kinds(folder.index.get("spaces", {})))  # refuses what cannot be saved
         if folder.index:
+            ours = self.described(*checkpoints.space_kinds(folder.index["spaces"]))
             checkpoints.check_same(ours, folder.index | {"labels": folder.labels() or self.labels}, folder)
 
 
@@ -89,6 +89,7 @@ def _run(title: str | None, env: Any, cell: dict[str, Any], seed: Any, root: Pat
         raise ValueError("pixels and env_options are for an environment given by name. Set them inside your function.")
     if not isinstance(arguments["pixels"], bool) or not isinstance(arguments.get("env_options") or {}, Mapping):
         raise TypeError("pixels must be True or False, and env_options a dict.")
+    checkpoints.saved_env({"options": arguments.get("env_options")})  # checks
     labels = {"env": str(title) if title is not None else env if isinstance(env, str) else _title(env)}
     for name in PARTS:
         if (part := arguments.get(name)) is not None:
@@ -96,10 +97,7 @@ def _run(title: str | None, env: Any, cell: dict[str, Any], seed: Any, root: Pat
                 raise TypeError(f"{name} must be a class, a function that makes the part, or None, not {part!r}.")
             labels[name] = _title(part)
     shown = {name: labels.get(name, getattr(settings, name, value)) for name, value in cell.items()}
-    words = [
-        f"{name}={json.dumps(value, sort_keys=True, default=str) if isinstance(value, Mapping) else value}"
-        for name, value in shown.items()
-    ]
+    words = [f"{name}={json.dumps(v, sort_keys=True) if isinstance(v, Mapping) else v}" for name, v in shown.items()]
     folder = root / _safe(labels["env"]) / _safe(",".join(sorted(words)) or "default") / f"seed-{seed}"
     return Run(env, arguments, labels, shown, folder)
 

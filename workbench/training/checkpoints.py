@@ -38,11 +38,15 @@ def describe(trainer: Trainer, env: dict[str, Any]) -> dict[str, Any]:
 
 def describe_choices(env: dict[str, Any], settings: Settings, parts: Iterable[str]) -> dict[str, Any]:
     """The sections of `describe` that are known before an environment is made."""
+    return {"env": saved_env(env), "settings": _saved(settings), "parts": dict.fromkeys(parts, "your own")}
+
+
+def saved_env(env: dict[str, Any]) -> dict[str, Any]:
+    """An environment's name and options as JSON gives them back. Refuses options that it cannot hold."""
     try:
-        env = json.loads(json.dumps(env))
+        return json.loads(json.dumps(env))
     except TypeError as error:
         raise TypeError(f"env_options cannot be saved ({error}). Pass a function as env instead.") from None
-    return {"env": env, "settings": _saved(settings), "parts": dict.fromkeys(parts, "your own")}
 
 
 def space_kinds(spaces: dict[str, str]) -> tuple[bool, bool]:
