@@ -1,5 +1,6 @@
 """The study panel, and its notebook in a browser."""
 
+import base64
 import io
 import json
 import re
@@ -37,6 +38,8 @@ def test_published_scores_show_only_where_they_apply(tmp_path):
     assert list(panel.study.table["iqm"]) == [1, 2]
     panel._x.value = "seconds"
     assert list(panel.study.table["seconds"]) == [10] and not panel.error.value
+    download = base64.b64decode(re.search(r'data:text/csv;base64,([^"]+)', panel._links.value)[1])
+    assert list(pd.read_csv(io.BytesIO(download))["seconds"]) == [10]
     panel.close()
 
 
