@@ -19,13 +19,9 @@ lint: env
 docs: env
 	"$(BIN)/python" docs/generate.py
 
-# Needs CUDA. With the `bench` extra, it also times SheepRL.
+# Needs CUDA, and ends in one table. With the `bench` extra, it also times SheepRL.
 gpu: env
-	"$(BIN)/python" -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch finds no CUDA device here.')"
-	"$(BIN)/python" -m pytest tests/gpu
-	"$(BIN)/python" benchmarks/boxing.py
-	for size in 12m 200m; do \
-	"$(BIN)/python" benchmarks/update.py --device cuda --size $$size --tasks Pong --updates 50 --rounds 1 || exit; done
+	"$(BIN)/python" benchmarks/gpu.py $(GPU_FLAGS)
 
 env: .venv/.ready
 

@@ -6,6 +6,7 @@ import functools
 import os
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -20,6 +21,7 @@ from workbench.data import minari_data, recorded, team_runner
 from workbench.data.episode import Episode, checked_episode
 from workbench.data.replay import GIB
 from workbench.envs import make_env, resolve_name
+from workbench.envs.lanes import Lane
 from workbench.envs.owner import Owner
 from workbench.envs.team import Team
 from workbench.models.actions import Actions
@@ -30,7 +32,7 @@ from workbench.models.parts import PARTS, Factory
 from workbench.models.rssm import State
 from workbench.runs import checkpoints, opening, transfer
 from workbench.runs.folder import INDEX, RunFolder
-from workbench.training import loop
+from workbench.training import advice, loop
 from workbench.training.devices import choose_device
 from workbench.training.footprint import check_fits
 from workbench.training.keywords import spelt_out
@@ -38,7 +40,7 @@ from workbench.training.learner import trainable
 from workbench.training.settings import UNSAVED, Settings, resolve_settings
 from workbench.training.trainer import Trainer
 
-Env = str | Callable[[], Any]  # the function makes a gymnasium.Env or a pettingzoo.ParallelEnv
+Env = str | Callable[[], Any]  # the function makes a gymnasium.Env, a VectorEnv or a pettingzoo.ParallelEnv
 Folder = str | os.PathLike[str]
 
 
@@ -47,8 +49,8 @@ class Experiment:
     """A DreamerV3 agent, its environment and its replay.
 
     Args:
-        env: An environment's name, or a function that makes a new environment at each call: Gymnasium's, or a
-            PettingZoo parallel one (docs/teams.md).
+        env: An environment's name, or a function that makes a new environment at each call: Gymnasium's, a
+            `VectorEnv`, or a PettingZoo parallel one (docs/teams.md).
         preset: "quick", "paper", "atari100k" or "dmc_proprio", which are DreamerV3, or "grid" for images.
         seed: Decides the first weights, the sampling and the environments' episodes.
         folder: Where the run is saved. If it holds this run already, the experiment carries on with it.
@@ -80,6 +82,8 @@ class Experiment:
             kinds = team_runner.key_kinds(space, given.key_kinds) if isinstance(made, Team) else given.key_kinds
             continuous = not all(discrete for discrete, _ in Actions(made.action_space).components)
             has_images = bool(Observations(space, kinds).images)
+            if isinstance(made, Lane):
+                changes.setdefault("envs", made.lanes.count)
             fresh = resolve_settings(preset, {**changes, "key_kinds": kinds}, has_images, continuous, on_gpu)
             return fresh if saved is None else opening.own_settings(saved.index, preset, changes, fresh)
 
@@ -144,7 +148,7 @@ class Experiment:
         usual: Settings | None = None,
     ) -> None:
         """With `usual` settings to compare with, an experiment that cannot fit in memory is refused."""
-        if isinstance(env, gym.Env) or not (isinstance(env, str) or callable(env)):
+        if isinstance(env, gym.Env | gym.vector.VectorEnv) or not (isinstance(env, str) or callable(env)):
             raise TypeError(f"env must be a name or a function that makes a new environment, not {env!r}.")
         if options and not isinstance(env, str):
             raise ValueError(
@@ -157,6 +161,7 @@ class Experiment:
             "options": self._options,
         }
         self._is_snapshot = False
+        self._advised: set[str] | None = set()  # what has been warned of; None while a panel shows it instead
         self._copies: dict[Path, RunFolder] = {}
         self._stopping, self._busy = threading.Event(), threading.RLock()
         self._training: threading.Thread | None = None
@@ -167,7 +172,7 @@ class Experiment:
             settings = choose_settings(self._envs.training[0])
             if usual is not None:
                 check_fits(settings, usual, Observations(self._envs.training[0].observation_space, settings.key_kinds))
-            self._envs.open(settings.envs)
+            self._envs.open(settings.envs, settings.env_workers, settings.env_timeout)
             own = {name: part for name, part in parts.items() if part is not None}
             self.trainer = Trainer(list(self._envs.training), settings, **own)
             if folder is not None:
@@ -304,6 +309,11 @@ class Experiment:
             self.trainer.log({"eval/score": float(self.evaluate(s.eval_episodes, seed=s.seed).mean())})
         if s.keep_every and self.updates > updates and self.updates % s.keep_every == 0:
             self.trainer.kept[self.updates] = transfer.snapshot(self.agent)
+        if self.updates > updates and self.updates % advice.EVERY == 0 and self._advised is not None:
+            for name, sentence in advice.advice(self.trainer).items():
+                if name not in self._advised:
+                    self._advised.add(name)
+                    warnings.warn(sentence, stacklevel=3)
 
     def stop(self) -> None:
         """End a `train` that runs in another thread, and wait until it has saved. Safe to call at any time."""

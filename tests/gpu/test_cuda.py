@@ -81,6 +81,16 @@ def test_a_part_frozen_after_the_capture_stays_as_it_is():
     assert all(map(torch.equal, before, exp.agent.actor.parameters()))
 
 
+@pytest.mark.filterwarnings("ignore:A tensor that you computed")
+def test_a_live_autograd_graph_does_not_break_the_capture():
+    exp = tiny(device="cuda")
+    tokens = exp.agent.encoder(np.zeros((1, 4), np.float32))
+    exp.train(updates=6, progress=False)
+    del tokens
+    exp.train(updates=2, progress=False)
+    assert captured(exp)
+
+
 class ReadsOnTheHost(nn.Module):
     def __init__(self, width):
         super().__init__()

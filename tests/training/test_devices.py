@@ -16,7 +16,7 @@ from workbench.models.fast import accelerated
 from workbench.models.observations import Packed
 from workbench.models.rng import Rng
 from workbench.models.running import running
-from workbench.training.graphs import HostWatch, leaves, with_tensors
+from workbench.training.graphs import HostWatch, in_live_graph, leaves, with_tensors
 from workbench.training.learner import Learner, trainable
 from workbench.training.losses import compute_losses
 from workbench.training.settings import resolve_settings
@@ -132,6 +132,16 @@ def test_a_bad_update_is_refused_on_the_device(updates, factor):
         exp.train(updates=1, progress=False)
     after = [[exp.agent.state_dict()[name] for name in names], vars(learner.optimizer)]
     torch.testing.assert_close(after, before, rtol=0, atol=0)
+
+
+def test_a_weight_is_seen_to_be_in_a_live_autograd_graph_and_training_leaves_none():
+    agent = trained().agent
+    weights = [weight for weight in agent.parameters() if weight.requires_grad]
+    assert not any(map(in_live_graph, weights))
+    tokens = agent.encoder(np.zeros((1, 4), np.float32))
+    assert {id(x) for x in weights if in_live_graph(x)} == set(map(id, agent.encoder.parameters()))
+    del tokens
+    assert not any(map(in_live_graph, weights))
 
 
 def test_a_batch_drawn_ahead_writes_no_state_to_a_slot_that_has_a_new_step():

@@ -17,7 +17,8 @@ from workbench.data.episode import numbers_in
 from workbench.data.masks import legal_actions
 from workbench.envs import AtariWrapper
 from workbench.envs.interface import checked_reset, checked_step, layers
-from workbench.envs.statistics import Statistics, Values
+from workbench.envs.proxy import Proxy, statistics_of
+from workbench.envs.statistics import Values
 from workbench.models.agent import Agent
 
 Step = dict[str, Any]  # the fields of one step of replay
@@ -76,12 +77,15 @@ def _is_atari(env: gym.Env) -> bool:
 
 
 class EnvRunner:
-    """`reset` and `step` give what replay gains, by stream."""
+    """`reset` and `step` give what replay gains, by stream. With a `pool`, they can be asked for beforehand."""
 
-    def __init__(self, env: gym.Env, agent: Agent, index: int) -> None:
+    unrepeatable = "has randomness or memory besides its np_random"  # why `catch_up` fails
+
+    def __init__(self, env: Any, agent: Agent, index: int) -> None:
         self.env, self.agent, self.index, self.atari = env, agent, index, _is_atari(env)
         self.rows: int | slice = index  # its part of a batch over all streams
-        self.statistics, self.longest = Statistics(env), LONGEST_ATARI_GAME if self.atari else LONGEST_GAME
+        self.pool: Any = env.pool if isinstance(env, Proxy) else None
+        self.statistics, self.longest = statistics_of(env), LONGEST_ATARI_GAME if self.atari else LONGEST_GAME
         self.recent_rewards = 0.0  # a discounted sum, or NaN once that has been too large
         self.forget()
 
@@ -92,6 +96,8 @@ class EnvRunner:
 
     def forget(self) -> None:
         """Give up the current game. The next reset is seeded, like the first."""
+        if isinstance(self.env, Proxy):
+            self.pool.drop(self.index)
         self.game, self.in_episode = Game(atari=self.atari), False
         self.actions: list[np.ndarray] = []  # of this game, up to one more than the `longest`
         self.first_statistics: Values = {}  # the wrappers', before this game
@@ -102,21 +108,38 @@ class EnvRunner:
         self.checksum = 0
         self.recorded_only = False  # the record was loaded, and the environment has yet to catch up with it
 
+    def ask_reset(self, first_seed: int) -> None:
+        if isinstance(self.env, Proxy):
+            self.env.ask("reset", seed=self._next_seed(first_seed))
+
+    def ask_step(self, action: np.ndarray) -> None:
+        self.env.ask("step", self._for_env(action))
+
+    def _next_seed(self, first_seed: int) -> int | None:
+        return first_seed if self.seed is None else None
+
+    def _for_env(self, action: np.ndarray) -> Any:
+        return self.agent.actions.to_env(action)
+
     def reset(self, first_seed: int) -> dict[int, Step]:
         if self.game.over:
-            source = getattr(self.env.np_random, "bit_generator", None)  # DeepMind Control's has none
-            self.random = dict(source.state) if isinstance(source, np.random.PCG64) else None  # which JSON can hold
+            self.random = self.statistics.get_random()
             self.game, self.actions, self.checksum = Game(atari=self.atari), [], 0
         if not self.actions:
             self.first_statistics = self.statistics.get()
-        seed = first_seed if self.seed is None else None
+        seed = self._next_seed(first_seed)
         self.seed = first_seed if self.seed is None else self.seed
-        observation, info = checked_reset(self.env, seed)
+        return self._began(*checked_reset(self.env, seed))
+
+    def _began(self, observation: Any, info: Any) -> dict[int, Step]:
         self.in_episode = True
         return {self.index: self.checked(observation, 0.0, info) | {"is_first": True}}
 
     def step(self, action: np.ndarray) -> dict[int, Step]:
-        observation, reward, terminated, truncated, info = checked_step(self.env, self.agent.actions.to_env(action))
+        return self._stepped(action, *checked_step(self.env, self._for_env(action)))
+
+    def _stepped(self, action: np.ndarray, *result: Any) -> dict[int, Step]:
+        observation, reward, terminated, truncated, info = result
         step = self.checked(observation, reward, info)
         self.note(action)
         self.in_episode = not (terminated or truncated)
@@ -152,7 +175,8 @@ class EnvRunner:
         self.statistics.set(statistics)
         self.reset(seed)
         if record["random"] is not None:
-            self.env.np_random.bit_generator.state, self.game.over = record["random"], True
+            self.game.over = True
+            self.statistics.set_random(record["random"])
             self.statistics.set(statistics)
             self.reset(seed)
         for action in actions:

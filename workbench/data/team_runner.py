@@ -80,20 +80,29 @@ class TeamRunner(EnvRunner):
         return [self.streams[name] for name in self.team.present]
 
     def reset(self, first_seed: int) -> dict[int, Step]:
-        self.forget()
         self.game, self.seed, self.in_episode = TeamGame(), first_seed, True
+        self.actions, self.checksum, self.recorded_only = [], 0, False
         self.first_statistics = self.statistics.get()
         return self._steps(self.team.reset(first_seed), {})
 
     def step(self, action: np.ndarray) -> dict[int, Step]:
         """`action` has a row for every agent, present or not."""
-        taken = {name: row for name, row in zip(self.team.names, action, strict=True) if name in self.team.present}
-        outcomes = self.team.step({name: self.agent.actions.to_env(row) for name, row in taken.items()})
+        taken = self._taken(action)
+        outcomes = self.team.step(self._for_env(action))
         steps = self._steps(outcomes, taken)
         self.note(action)
         self.game.add_outcomes(self.team, outcomes)
         self.in_episode = not self.game.over
         return steps
+
+    def _next_seed(self, first_seed: int) -> int:
+        return first_seed
+
+    def _taken(self, action: np.ndarray) -> dict[Any, np.ndarray]:
+        return {name: row for name, row in zip(self.team.names, action, strict=True) if name in self.team.present}
+
+    def _for_env(self, action: np.ndarray) -> dict[Any, Any]:
+        return {name: self.agent.actions.to_env(row) for name, row in self._taken(action).items()}
 
     def _steps(self, outcomes: dict[Any, Outcome], taken: dict[Any, np.ndarray]) -> dict[int, Step]:
         steps = {}

@@ -1,6 +1,7 @@
 """The life of an experiment's environments: making them, lending one to look at, and closing them."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +10,11 @@ import gymnasium as gym
 
 from workbench.envs import opengl
 from workbench.envs.interface import checked_reset, checked_step, layers
+from workbench.envs.lanes import Lane
+from workbench.envs.proxy import proxies, statistics_of
 from workbench.envs.statistics import Statistics, Values, has_data
 from workbench.envs.team import Team, env_or_team
+from workbench.envs.workers import Workers
 
 ONLY_ONCE = "If it can be opened only once, as a robot can, pass envs=1."
 
@@ -24,9 +28,21 @@ class Owner:
         self.holder: Visit | None = None  # the visit whose episode the training environment is in
         self.only_once = self._threaded = False
         self._videos: dict[tuple[str, str], int] = {}
+        self._workers: Workers | None = None
 
-    def open(self, count: int) -> None:
-        """Make training environments until there are `count`."""
+    def open(self, count: int, workers: int = 0, timeout: float = 0) -> None:
+        """Make training environments until there are `count`. For `workers` or a vector, there must be one so far."""
+        if self.training and isinstance(first := self.training[0], Lane):
+            if workers:
+                raise ValueError("A vector environment does its own stepping. Leave out env_workers.")
+            if count != first.lanes.count:
+                raise ValueError(
+                    f"This vector environment has num_envs={first.lanes.count}, and the run has envs={count}. "
+                    "Make them the same; a new run can leave out envs."
+                )
+            self.training += [Lane(first.lanes, number) for number in range(1, count)]
+        elif workers:
+            self._move_to_workers(count, workers, timeout)
         while len(self.training) < count:
             try:
                 self.training.append(self._make())
@@ -34,7 +50,18 @@ class Owner:
                 if self.training:
                     error.add_note(f"This was environment {len(self.training) + 1} of envs={count}. {ONLY_ONCE}")
                 raise
-        self.statistics = Statistics(self.training[0])  # which outlive `close`
+        self.statistics = statistics_of(self.training[0])  # which outlive `close`
+        self._first = self.training[0]  # to which the statistics of a proxy hold no strong reference
+
+    def _move_to_workers(self, count: int, workers: int, timeout: float) -> None:
+        """The environment that was made here is closed, and stays only to say what the others are like."""
+        if workers > count:
+            raise ValueError(f"env_workers={workers} is more than envs={count}. Pass envs={workers} as well.")
+        (like := self.training.pop()).close()
+        name = getattr(getattr(like.unwrapped, "spec", None), "id", None)  # which a notebook may have registered
+        specs = {name: gym.registry[name]} if name in gym.registry else {}
+        self._workers = Workers(functools.partial(_made_in_worker, self._function), specs, count, workers, timeout)
+        self.training = proxies(self._workers, [like] * count)
 
     def visit(self, interrupt_training: Callable[[], None]) -> gym.Env | Team:
         """An environment to look at: a new one, or the training one if that cannot exist twice.
@@ -50,7 +77,8 @@ class Owner:
 
     @property
     def can_lend(self) -> bool:
-        return len(self.training) == 1
+        alone = len(self.training) == 1 or any(isinstance(env, Lane) for env in self.training)
+        return alone and self._workers is None
 
     def lend(self, visit: "Visit") -> None:
         if not self.training:
@@ -64,6 +92,8 @@ class Owner:
     def close(self) -> None:
         self.holder = None
         with contextlib.ExitStack() as closing:  # all of them, even if one fails
+            if self._workers is not None:
+                closing.callback(self._workers.close)
             while self.training:
                 closing.callback(self.training.pop().close)
 
@@ -99,6 +129,14 @@ class Owner:
                         "videos, leave it out of `env`, and play exp.policy() in an environment that has it.",
                         stacklevel=2,
                     )
+
+
+def _made_in_worker(function: Callable[[], Any], number: int) -> gym.Env | Team:
+    (owner := Owner(function)).open(1)
+    for layer in layers(owner.training[0]):
+        if isinstance(layer, gym.wrappers.RecordVideo):
+            layer.name_prefix += f"-env{number}"
+    return owner.training[0]
 
 
 class Visit(gym.Wrapper):

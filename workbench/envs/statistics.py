@@ -1,4 +1,4 @@
-"""What wrappers such as `NormalizeObservation` have learnt, as arrays that can be saved and given to a copy."""
+"""What an environment carries from game to game, in a form that can be saved and given to a copy."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,9 +13,10 @@ MOMENTS = "mean", "var", "count"  # of Gymnasium's RunningMeanStd, and of its na
 
 
 class Statistics:
-    """Those of one environment's wrappers."""
+    """What one environment's wrappers, such as `NormalizeObservation`, have learnt, and its random state."""
 
     def __init__(self, env: Any) -> None:
+        self._env = env
         self._places = {f"{number}/{name}": place for number, (name, place) in enumerate(_places(env))}
 
     def get(self) -> Values:
@@ -25,6 +26,14 @@ class Statistics:
         for name in values.keys() & self._places.keys():
             is_count = name.endswith("/count")  # as an array, it would turn float32 moments into float64
             setattr(*self._places[name], values[name].item() if is_count else values[name].copy())
+
+    def get_random(self) -> dict[str, Any] | None:
+        """None unless JSON can hold it. DeepMind Control's generator has no such state, and a team has none."""
+        source = getattr(getattr(self._env, "np_random", None), "bit_generator", None)
+        return dict(source.state) if isinstance(source, np.random.PCG64) else None
+
+    def set_random(self, state: dict[str, Any]) -> None:
+        self._env.np_random.bit_generator.state = state
 
 
 def has_data(values: Values) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 
 from workbench.envs.interface import OLD_GYM, checked_reset, checked_step
+from workbench.envs.lanes import Lane, Lanes
 
 
 class Outcome(NamedTuple):
@@ -87,6 +88,8 @@ def env_or_team(made: Any) -> gym.Env | Team:
     """Check what a user's function made. PettingZoo is imported already if that is one of its environments."""
     if isinstance(made, gym.Env):
         return made
+    if isinstance(made, gym.vector.VectorEnv):
+        return Lane(Lanes(made))
     if (pettingzoo := sys.modules.get("pettingzoo")) is not None:
         if isinstance(made, pettingzoo.ParallelEnv):
             return Team(made)
@@ -97,4 +100,6 @@ def env_or_team(made: Any) -> gym.Env | Team:
             )
     if any(kind.__module__.partition(".")[0] == "gym" for kind in type(made).__mro__):
         raise TypeError(f"The env function returned a gym.Env, not a gymnasium.Env. {OLD_GYM}")
-    raise TypeError(f"The env function must return a gymnasium.Env or a pettingzoo.ParallelEnv, not {made!r}.")
+    raise TypeError(
+        f"The env function must return a gymnasium.Env, a VectorEnv or a pettingzoo.ParallelEnv, not {made!r}."
+    )

@@ -30,6 +30,7 @@ STYLE = """<style>
 .wb-row { flex-flow: row wrap; gap: 6px 12px; align-items: center; }
 .wb-code { display: block; padding: 6px 10px; border-radius: 4px; background: var(--jp-layout-color2); }
 .wb-error { padding: 6px 10px; border-left: 3px solid var(--jp-error-color1); background: var(--jp-layout-color2); }
+.wb-advice p { margin: 0; padding: 6px 10px; border-left: 3px solid var(--jp-warn-color1); line-height: 1.4; }
 .wb-error summary { cursor: pointer; overflow-wrap: anywhere; }
 .wb-pixels { image-rendering: pixelated; object-fit: contain; outline: 1px solid var(--jp-border-color2); }
 .wb-warning, .wb-gone { padding: 4px 10px; border-left: 3px solid var(--jp-warn-color1); overflow-wrap: anywhere; }

@@ -13,6 +13,7 @@ from workbench.experiment import Experiment
 from workbench.panels import charts, pictures
 from workbench.panels.base import Panel
 from workbench.panels.stage import FrameRow, Stage
+from workbench.training.advice import advice
 from workbench.views.comparing import scores
 from workbench.views.contents import MOST_TRACES
 from workbench.views.metrics import curve, shown_metrics
@@ -37,8 +38,9 @@ class Progress:
         self._frames, self._stage, self.others = FrameRow(), Stage(), widgets.HTML()
         self.more = widgets.Checkbox(description="All metrics", indent=False, layout={"width": "auto"})
         self.more.observe(panel.guarded(lambda _: self.draw_curves()), "value")
+        self._advice = widgets.HTML().add_class("wb-advice")
         parts = [self._scores, self._frames.widget, self._traces, self._dreamed, self._stage.widget, self._curves]
-        self.widget = widgets.VBox([*parts, self._facts]).add_class("wb-body")
+        self.widget = widgets.VBox([self._advice, *parts, self._facts]).add_class("wb-body")
 
     def show(self, experiment: Experiment) -> None:
         self.experiment = experiment
@@ -84,6 +86,7 @@ class Progress:
 
     def draw_curves(self) -> None:
         main, others = self._charts()
+        self._advice.value = "".join(f"<p>{html.escape(x)}</p>" for x in advice(self.experiment.trainer).values())
         self._curves.value, self.others.value = charts.to_html(main), charts.to_html(others)
 
     def view(self) -> View:

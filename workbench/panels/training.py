@@ -195,9 +195,11 @@ class TrainingPanel(Panel):
             tick()
 
         report()
+        advised, exp._advised = exp._advised, None
         try:
             exp.train(seconds=seconds, progress=False, callback=between_updates)
         finally:
+            exp._advised = advised
             if exp.folder is None:  # else `train` has saved
                 self._save()
         progress.compare()

@@ -129,6 +129,7 @@ def save(
     if with_replay:
         index["replay"], index["files"] = save_replay(trainer.replay, folder, number)
         index["collector"] = {"turn": collector.turn, "games": [runner.record() for runner in collector.runners]}
+        index["collector"]["chosen"] = collector.chosen
         tensors |= _named("collector/state/", collector.state)
         tensors["collector/actions"] = collector.actions
         if trainer.replay.recorded:
@@ -205,6 +206,7 @@ def restore(trainer: Trainer, folder: RunFolder, with_replay: bool, salvage: boo
         restore_replay(trainer.replay, folder)
         trainer.replay.recorded = tensors.get("replay/recorded", torch.empty(0)).tolist()
         collector.turn, collector.actions = index["collector"]["turn"], tensors["collector/actions"]
+        collector.chosen = index["collector"].get("chosen", collector.turn > 0)
         collector.state = {name: acting[name].to(device) for name in collector.state}
         for stream, (runner, record) in enumerate(zip(collector.runners, index["collector"]["games"], strict=True)):
             statistics = _arrays(f"collector/statistics/{stream}/", tensors)

@@ -7,6 +7,7 @@ from typing import Any
 
 from workbench.envs import make_env
 from workbench.envs.interface import layers
+from workbench.envs.proxy import Proxy
 from workbench.models.parts import PARTS
 from workbench.runs import checkpoints, migrations
 from workbench.runs.folder import INDEX, RunFolder
@@ -70,7 +71,8 @@ def stands_in(made: Any, source: dict[str, Any]) -> bool:
 
     def traits(env: Any) -> list[Any]:
         plain = int, float, str
-        return [(type(x), {k: v for k, v in vars(x).items() if isinstance(v, plain)}) for x in layers(env)]
+        real = (layer for layer in layers(env) if not isinstance(layer, Proxy))
+        return [(type(x), {k: v for k, v in vars(x).items() if isinstance(v, plain)}) for x in real]
 
     with contextlib.suppress(Exception), make_env(source["name"], **source["options"]) as named:
         return traits(named) == traits(made)

@@ -63,6 +63,35 @@ def _no_garbage_collection() -> Iterator[None]:
         yield
 
 
+def in_live_graph(weight: Tensor) -> bool:
+    """Whether some tensor's autograd graph still holds `weight`. Its node lives exactly as long as such a graph."""
+    edge: Any = torch.autograd.graph.get_gradient_edge
+    edge(weight).node.metadata["workbench"] = True
+    return edge(weight).node.metadata.pop("workbench", False)
+
+
+@contextlib.contextmanager
+def _fresh_streams(agent: torch.nn.Module) -> Iterator[bool]:
+    """Says whether a capture can go ahead.
+
+    A weight in a live autograd graph remembers the stream of the user's call that made it, which breaks a capture.
+    Newer PyTorch can be told to forget that (pytorch#180090). With an older one, the capture has to wait.
+    """
+    override = getattr(torch.autograd.graph, "set_override_stale_capture_stream", None)
+    held = any(in_live_graph(weight) for weight in agent.parameters() if weight.requires_grad)
+    with contextlib.ExitStack() as stack:
+        if held and override:
+            override(True)
+            stack.callback(override, False)
+        elif held:
+            warnings.warn(
+                "A tensor that you computed with exp.agent still has its gradient graph, so training runs eagerly, "
+                "which is slower. Delete or detach that tensor, or compute it under torch.no_grad().",
+                stacklevel=1,
+            )
+        yield not held or override is not None
+
+
 class CudaGraphed:
     """`function(agent, *arguments)`, whose arguments and results are nests of tensors that keep their shapes.
 
@@ -96,8 +125,9 @@ class CudaGraphed:
                 with self._preparing:
                     if self.calls <= EAGER_CALLS:
                         return self._rehearse()
-                    with _no_garbage_collection():
-                        self._capture()
+                    with _no_garbage_collection(), _fresh_streams(agent) as possible:
+                        if possible:
+                            self._capture()
             if self.graph is None:
                 return self.function(*self.inputs)
             self.graph.replay()

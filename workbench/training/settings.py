@@ -32,6 +32,8 @@ class Settings:
     precision: str = _setting("auto", '"float32" or "bfloat16". "auto" takes bfloat16 on the GPUs that have it.')
     graphs: bool = _setting(True, "On a GPU, replay the update and the acting step as CUDA graphs.")
     compile: bool = _setting(False, "Pass the losses through torch.compile, which makes the first update slow.")
+    env_workers: int = _setting(0, "Processes among which the environments are shared. 0 steps them here.", FROM_ZERO)
+    env_timeout: float = _setting(60.0, "Seconds that a worker may take over a step before it counts as hung.")
 
     # Networks.
     model: str = _setting("rssm", 'The world model: "rssm" as in DreamerV3, or the "grid" of cells for images.')
@@ -69,6 +71,7 @@ class Settings:
     entropy: float = _setting(3e-4, "The actor's bonus for staying undecided.", FROM_ZERO)
     free_nats: float = _setting(1.0, "A KL between posterior and prior below this costs nothing.", FROM_ZERO)
     loss_scales: dict = _setting({}, 'Weights of the losses, by their names in the metrics, such as {"rep": 0.5}.')
+    blind_weight: float = _setting(1.0, "The weight of a dreamt step's reconstruction, with blind_share.", FROM_ZERO)
     reward_scale: float = _setting(1.0, "Multiplies the task's reward for the actor and critic.", (-math.inf, math.inf))
 
     # Optimiser.
@@ -109,7 +112,7 @@ class Settings:
         return {"model_size": self.size, "key_kinds": self.key_kinds, **given}
 
 
-UNSAVED = ("device", "precision", "graphs", "compile")
+UNSAVED = ("device", "precision", "graphs", "compile", "env_workers", "env_timeout")
 
 # What a saved run's weights, replay and random streams were built for.
 _SHAPING = [name for name in ARCHITECTURE_FIELDS if name != "free_nats"]
@@ -150,7 +153,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         model="grid",
         size="grid",
         bins=127,
-        gain=20.0,
+        gain=60.0,
         rescale=True,
         envs=16,
         train_ratio=4.0,
@@ -158,6 +161,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         batch_length=8,
         event_share=0.25,
         blind_share=0.5,
+        blind_weight=0.25,
         discount=0.97,
         return_lambda=0.8,
         horizon=2,

@@ -13,6 +13,8 @@ import torch
 
 from workbench.data.collector import Collector
 from workbench.data.replay import Drawn, Replay
+from workbench.envs.lanes import Lane
+from workbench.envs.proxy import Pool, proxies
 from workbench.envs.team import Team
 from workbench.models.agent import Agent
 from workbench.models.catalog import DreamerV3Catalog
@@ -48,13 +50,15 @@ class Trainer:
         if self.graphed:
             self.learn, act = (CudaGraphed(function, self.rng.generator) for function in (self.learn, act))
         self.act = act
+        self.draws_ahead = works_beside_host(device)
+        if self.draws_ahead and not settings.env_workers and not isinstance(envs[0], Lane):
+            envs = proxies(Pool(envs), envs)
         # Not a method: that would be a reference cycle, and a dropped experiment would keep its memory for long.
         choose = functools.partial(_choose, act, self.agent, self.rng, self.graphed and bool(self.agent.own))
         with running(self.agent, Rng(settings.seed, device), "look"):  # an initial state may be random
             self.replay = Replay(self.agent, streams, settings.replay_size, settings.batch_length, replay_seed)
             self.collector = Collector(envs, self.agent, self.replay, choose, settings.seed)
         rehearse(self.agent, settings)
-        self.draws_ahead = device.type == "cuda"  # the host gathers the next batch while the device works on this one
         self.drawn: Drawn | None = None
         self.updates = 0
         self.seconds = 0.0
@@ -112,6 +116,8 @@ class Trainer:
         if self.agent.device.type == "cpu":
             keep_freed_memory()
         warn_of_idle_hooks(self.agent)
+        if self.draws_ahead and owed:
+            self.collector.prepare()  # now, since acting would have to wait for the update
         if self.drawn and self.drawn.batch.mask is None and self.replay.has_masks:  # the first has come since
             self.drawn = None
         shape = self.settings.batch_size, self.settings.batch_length
@@ -123,19 +129,28 @@ class Trainer:
             recorded = self.settings.compile or self.graphed and bool(self.agent.own)
             with running(self.agent, self.rng, "learn", recorded) as agent:
                 result = self.learn(agent, drawn.batch)
-            if self.draws_ahead:
-                self.drawn = self.draw()
-            metrics = dict(zip(result.names, result.metrics.tolist(), strict=True))
-            if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
-                raise FloatingPointError(
-                    f"Update {self.updates + 1}, at step {self.steps}, gave NaN or inf in {', '.join(broken)}. "
-                    "It was not applied. A lower lr may help."
-                )
-            self.replay.refresh(drawn, result.states)
-            self.updates += 1
-            self.owed -= math.prod(shape) * owed
+            try:
+                if self.draws_ahead:
+                    self.drawn = self.draw()
+                    self.learner.applying = False  # an environment may hang, and the update is counted even so
+                    self.collector.step_ahead()
+            finally:
+                self.learner.applying = True
+                self._count(result, drawn, math.prod(shape) * owed)
         finally:
             self.learner.applying = False
+
+    def _count(self, result: Result, drawn: Drawn, paid: float) -> None:
+        """This waits for the device."""
+        metrics = dict(zip(result.names, result.metrics.tolist(), strict=True))
+        if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
+            raise FloatingPointError(
+                f"Update {self.updates + 1}, at step {self.steps}, gave NaN or inf in {', '.join(broken)}. "
+                "It was not applied. A lower lr may help."
+            )
+        self.replay.refresh(drawn, result.states)
+        self.updates += 1
+        self.owed -= paid
         self._unlogged.append(metrics)
         if self.updates % self.settings.log_every == 0:
             self.log_updates()
@@ -148,6 +163,11 @@ class Trainer:
 
     def log(self, values: dict[str, Any]) -> None:
         self.rows.append({"step": self.steps, "update": self.updates, "seconds": self.seconds, **values})
+
+
+def works_beside_host(device: torch.device) -> bool:
+    """Then the host gathers the next batch and steps the environments while the device updates."""
+    return device.type == "cuda"
 
 
 def _choose(act: Callable[..., Any], agent: Agent, rng: Rng, recorded: bool, *step: Any) -> tuple[State, torch.Tensor]:
