@@ -65,8 +65,11 @@ def prediction_losses(agent: Agent, features: Tensor, batch: Batch, settings: Se
     shaping = agent.decoder.losses(features, batch.observation) if len(off) < len(agent.observations.keys) else {}
     detached = agent.decoder.losses(features.detach(), batch.observation) if off else {}
     continues = agent.continues(features).squeeze(-1).float()
+    drawn = {f"obs/{name}": (detached if name in off else shaping)[name] for name in agent.observations.shapes}
+    if batch.blind is not None:
+        drawn = {name: loss.where(~batch.blind, settings.blind_weight * loss) for name, loss in drawn.items()}
     return {
-        **{f"obs/{name}": (detached if name in off else shaping)[name] for name in agent.observations.shapes},
+        **drawn,
         "rew": agent.reward(features).loss(batch.reward),
         "con": F.binary_cross_entropy_with_logits(continues, settings.discount * ~batch.is_terminal, reduction="none"),
     }

@@ -10,6 +10,7 @@ from torch import Tensor
 
 CLIP, SMALLEST_NORM = 0.3, 1e-3
 BETA_MEAN, BETA_SQUARE, EPSILON = 0.9, 0.999, 1e-20
+PATCH_PACE = 5.0
 
 Named = Mapping[str, Tensor]
 
@@ -36,9 +37,9 @@ class Optimizer:
             if name not in self.means or self.means[name].shape != weight.shape:
                 self.means[name], self.squares[name] = torch.zeros_like(weight), torch.zeros_like(weight)
             gradient = (gradients[name] * shrink).nan_to_num_()
-            if self.muon_share and is_hidden_matrix(name, weight):
+            if self.muon_share and (pace := muon_pace(name, weight)):
                 nesterov = gradient.lerp(self.means[name].lerp_(gradient, to_mean), BETA_MEAN)
-                weight.addcmul_(orthogonal(nesterov), good * rate, value=-self.muon_share * shares.get(name, 1))
+                weight.addcmul_(orthogonal(nesterov), good * rate, value=-self.muon_share * pace * shares.get(name, 1))
                 continue
             square = self.squares[name].lerp_(gradient * gradient, to_square)
             mean = self.means[name].lerp_(gradient / (square / square_bias).sqrt_().add_(EPSILON), to_mean)
@@ -50,10 +51,14 @@ def norms(tensors: Named) -> Tensor:
     return torch.stack([torch.linalg.vector_norm(tensor) for tensor in tensors.values()])
 
 
-def is_hidden_matrix(name: str, weight: Tensor) -> bool:
-    """Not a bias, a narrow map such as that of an action, or a network's last map, which the package names so."""
-    last = {"out", "heads", "gather"} & set(name.split("."))
-    return "weight" in name and weight.ndim > 1 and min(as_matrices(weight).shape[-2:]) >= 16 and not last
+def muon_pace(name: str, weight: Tensor) -> float:
+    """0 for a bias, a narrow map such as that of an action, or a network's last map, which the package names so.
+
+    The exception is the map that draws the grid's patches. It starts at zero, and a ball is tens of deviations bright.
+    """
+    if "weight" not in name or weight.ndim < 2 or min(as_matrices(weight).shape[-2:]) < 16:
+        return 0
+    return PATCH_PACE if name == "decoder.own.out.weight" else not {"out", "heads", "gather"} & set(name.split("."))
 
 
 def as_matrices(weight: Tensor) -> Tensor:
