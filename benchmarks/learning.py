@@ -1,76 +1,69 @@
-"""What the `quick` preset has learned when the time is up.
+"""What `quick` has learned when the time is up, with no settings but two for the team.
 
-    python benchmarks/learning.py                       # CartPole, Pendulum, Pong and Breakout: about 22 minutes
-    python benchmarks/learning.py --env Acrobot-v1 --seconds 120 --seeds 0 1 2
+    pip install -e ".[dmc,pettingzoo]" minatar
+    python benchmarks/learning.py                       # every task and seed: about two and a half hours
+    python benchmarks/learning.py --tasks CartPole-v1 Pendulum-v1
+    python benchmarks/learning.py --tasks Acrobot-v1 --seconds 120 --seeds 0 1 2
 
-Vector tasks report the mean return of ten fresh episodes. Image tasks report the relative reconstruction error on a
-fresh episode of random play; `--pictures` saves real frames above their reconstructions. Each line also has the share
-of the run that went to anything but the learner: acting, the environments, replay and logging.
+A score is the mean return of fresh episodes. The team's is its gain on a random team that plays the same games.
 """
 
 import argparse
 import statistics
-import time
-from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-from PIL import Image
+import team
 
 import workbench as wb
-from workbench.views.measures import SETTLING_STEPS, relative_error
 
 FRESH_SEED = 1000
-DEFAULTS = [
-    ("CartPole-v1", 60, range(5)),
-    ("Pendulum-v1", 120, range(5)),
-    ("ALE/Pong-v5", 180, [0]),
-    ("ALE/Breakout-v5", 180, [0]),
-]
 
 
-def train(exp, seconds):
-    """Gives the share of the time that was spent outside the learner."""
-    learn, spent = exp.trainer.learn, []
-
-    def timed(*arguments):
-        started = time.perf_counter()
-        result = learn(*arguments)
-        spent.append(time.perf_counter() - started)
-        return result
-
-    exp.trainer.learn, started = timed, time.perf_counter()
-    exp.train(seconds=seconds, progress=False)
-    return 1 - sum(spent) / (time.perf_counter() - started)
+class Task(NamedTuple):
+    seconds: float = 120
+    seeds: int = 5
+    games: int = 10
+    steps: int | None = None
+    settings: dict = {}
 
 
-def run(env, seconds, seed, pictures):
-    with wb.Experiment(env, seed=seed, device="cpu") as exp:
-        outside = train(exp, seconds)
-        if not exp.agent.observations.images:
-            measure, result = "mean return", exp.evaluate(10, seed=FRESH_SEED).mean()
-        else:
-            episode = exp.record(400, seed=FRESH_SEED, policy="random")
-            real, model = episode.observations, exp.reconstruct(episode)
-            measure, result = "relative error", relative_error(real, model)
-            if pictures:
-                steps = np.linspace(SETTLING_STEPS, len(episode), 8).astype(int)
-                frames = np.pad(np.stack([real[steps], model[steps]]), [(0, 0), (0, 0), (1, 1), (1, 1), (0, 0)])
-                sheet = np.vstack([np.hstack(row) for row in frames]).repeat(2, 0).repeat(2, 1)
-                Image.fromarray(sheet).save(pictures / f"{Path(env).name}-{seed}.png")
-        totals = f"{exp.steps:,} steps, {exp.updates:,} updates, {outside:.0%} outside the learner"
-        print(f"{env}, {seconds:g} s, seed {seed}: {measure} {result:.4g} ({totals})", flush=True)
-        return result
+CONTROL = Task(900, seeds=3, steps=50_000, settings={"env_options": {"action_repeat": 2}})
+TASKS = {
+    "CartPole-v1": Task(30),
+    "Pendulum-v1": Task(45),
+    "FrozenLake-v1": Task(120, games=500),
+    "MinAtar/Breakout-v1": Task(300, games=50),
+    "dm_control/cartpole-swingup-v0": CONTROL,
+    "dm_control/reacher-easy-v0": CONTROL,
+    "dm_control/cheetah-run-v0": CONTROL,
+    "dm_control/ball_in_cup-catch-v0": CONTROL,
+    "simple_spread": Task(120, games=team.GAMES, settings=team.SETTINGS),
+}
+
+
+def run(name, task, seed):
+    is_team = name == "simple_spread"
+    with wb.Experiment(team.Spread if is_team else name, seed=seed, device="cpu", **task.settings) as exp:
+        exp.train(seconds=task.seconds, steps=task.steps, progress=False)
+        totals = f"{exp.trainer.seconds:.0f} s, {exp.steps:,} steps, {exp.updates:,} updates"
+        score = exp.evaluate(task.games, seed=FRESH_SEED).mean()
+    score -= team.random_returns(FRESH_SEED).mean() if is_team else 0
+    print(f"{name}, seed {seed}: {score:.3g} ({totals})", flush=True)
+    return score
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--env")
-    parser.add_argument("--seconds", type=float, default=120)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--pictures", type=Path, help="an existing folder")
+    parser.add_argument("--tasks", nargs="+", default=list(TASKS))
+    parser.add_argument("--seconds", type=float)
+    parser.add_argument("--seeds", type=int, nargs="+")
     options = parser.parse_args()
-    for env, seconds, seeds in [(options.env, options.seconds, options.seeds)] if options.env else DEFAULTS:
-        print(f"{env}: median {statistics.median(run(env, seconds, seed, options.pictures) for seed in seeds):.4g}")
+    for name in options.tasks:
+        task = TASKS.get(name, Task())
+        task = task._replace(seconds=options.seconds or task.seconds)
+        scores = [run(name, task, seed) for seed in options.seeds or range(task.seeds)]
+        summary = {"lowest": min, "median": statistics.median, "mean": statistics.mean}
+        print(f"{name}: " + ", ".join(f"{word} {of(scores):.3g}" for word, of in summary.items()), flush=True)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from workbench.models.distributions import sample_one_hot
 from workbench.models.observations import Packed
 from workbench.training.optimizer import Optimizer
 
-DREAMING = dict(train_ratio=24, tries=2, horizon=1, blind_share=0.75, loss_scales={"obs": 8, "dyn": 0.6})
+DREAMING = dict(train_ratio=24, tries=2, horizon=1, blind_share=0.75, loss_scales={"obs": 8, "dyn": 2})
 STAGES = [  # up to which update, and with which settings
     (6000, DREAMING | dict(batch_size=8, batch_length=12, lr_decay=2500)),
     (7600, DREAMING | dict(batch_size=4, batch_length=24, lr_decay=2000)),
@@ -149,7 +149,7 @@ def world_of(exp):
 
 
 def begin(folder, copy):
-    weights = dict(gain=20, blind_weight=1, loss_scales={"dyn": 0.3})  # on which those of the later stages rest
+    weights = dict(gain=20, blind_weight=1)  # on which those of the later stages rest
     with wb.Experiment("ALE/Pong-v5", "grid", folder=folder, log_every=100, **weights) as exp:
         exp.train(updates=2500)
         exp.add_episodes(play(Bot(n, (0.01, 0.04, 0.12)[n % 3]), n, 900 if n < 18 else 120)[0] for n in range(120))

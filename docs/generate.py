@@ -7,10 +7,22 @@ import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 
+from gymnasium.spaces import Box, Discrete
+
 import workbench
 from workbench import panels, views
+from workbench.models.observations import Observations
 from workbench.models.parts import PARTS
-from workbench.training.settings import FIXED, GPU_BATCH_FACTOR, PRESETS, UNSAVED, Settings, resolve_settings
+from workbench.training.settings import (
+    FEW_CLASSES,
+    FIXED,
+    GPU_BATCH_FACTOR,
+    PRESETS,
+    UNSAVED,
+    WIDE,
+    Settings,
+    resolve_settings,
+)
 
 NOTICE = "<!-- Written by `make docs`. To change this page, edit the package or docs/generate.py. -->"
 MEANINGS = {setting.name: setting.metadata["help"] for setting in dataclasses.fields(Settings)}
@@ -87,6 +99,8 @@ def settings():
     paper, quick = presets.pop("paper"), presets.pop("quick")
     rows = [[f"`{name}`", cell(paper, name), cell(quick, name), meaning] for name, meaning in MEANINGS.items()]
     cases = {
+        "only `Discrete(16)`": resolve_settings("quick", {}, vectors=Observations(Discrete(16)).vectors),
+        "wide vectors": resolve_settings("quick", {}, vectors=Observations(Box(0, 1, (WIDE + 1,))).vectors),
         "with images": resolve_settings("quick", {}, has_images=True),
         "with continuous actions": resolve_settings("quick", {}, continuous=True),
         "with both": resolve_settings("quick", {}, has_images=True, continuous=True),
@@ -103,6 +117,10 @@ def settings():
         "## How `quick` adapts",
         "The column of `quick` above is for vector observations and discrete actions on a CPU. One image among the "
         "observation's keys, or one continuous part of the action, is enough to change it.\n"
+        f"Vectors are wide if they hold over {WIDE} numbers in all. Where every key is discrete, each component gets "
+        f"one latent of three times the most classes; past {FEW_CLASSES} classes in all, the widths are those for wide "
+        "vectors. Either kind of widths gives way if you set `size` or one of them. The settings for continuous "
+        "actions go on top of both.\n"
         f"A GPU multiplies `batch_size` and `train_ratio` by {GPU_BATCH_FACTOR} in each case. "
         "A blank cell means the same as `quick` above.",
         differences(quick, cases),

@@ -81,10 +81,11 @@ class Experiment:
             space = made.observation_space
             kinds = team_runner.key_kinds(space, given.key_kinds) if isinstance(made, Team) else given.key_kinds
             continuous = not all(discrete for discrete, _ in Actions(made.action_space).components)
-            has_images = bool(Observations(space, kinds).images)
+            seen = Observations(space, kinds)
             if isinstance(made, Lane):
                 changes.setdefault("envs", made.lanes.count)
-            fresh = resolve_settings(preset, {**changes, "key_kinds": kinds}, has_images, continuous, on_gpu)
+            traits = bool(seen.images), continuous, on_gpu, seen.vectors
+            fresh = resolve_settings(preset, {**changes, "key_kinds": kinds}, *traits)
             return fresh if saved is None else opening.own_settings(saved.index, preset, changes, fresh)
 
         options = {**(env_options or {}), **({"pixels": True} if pixels else {})}

@@ -17,10 +17,10 @@ assert results["height for 0.5"] != results["height for -0.5"] and len(planned[0
 """,
     ),
     "10_explore": (
-        "STEPS = 700",
+        "STEPS = 1200",
         """
 plain, curious = maps.values()
-assert len(plain) >= 700 and (plain[:500] == curious[:500]).all() and (plain[600:700] != curious[600:700]).any()
+assert len(plain) >= 1200 and (plain[:1000] == curious[:1000]).all() and (plain[1100:1200] != curious[1100:1200]).any()
 """,
     ),
     "11_compare": (

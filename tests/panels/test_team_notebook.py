@@ -3,7 +3,7 @@ from pathlib import Path
 import nbclient
 import nbformat
 
-SHORTER = {"UPDATES, GAMES = 1000, 50": "UPDATES, GAMES = 5, 2", "prefill=4000": "prefill=600"}
+SHORTER = {"UPDATES, GAMES = 1500, 50": "UPDATES, GAMES = 5, 2"}
 CHECK = """
 assert exp.updates == 5 and len(seen) == wb.flat_obs_dim(env.policy_space) == 14
 assert state.shape == wb.flat_state_space(env.state_space).shape

@@ -17,7 +17,7 @@ from workbench.models.rssm import State
 from workbench.models.sizes import Architecture
 
 MOST_CELLS = 8  # along each side, so a larger image has larger patches
-DYN_SCALE = 10.0  # of the mean squared error of the predicted codes, in units of the gain
+DYN_SCALE = 3.0  # of the mean squared error of the predicted codes, in units of the gain
 SKETCH = 8  # numbers of each cell's code that the classes of chance guess
 SHARPNESS = 12.0  # nats for a guess that is wrong by as much as there is to see. Slighter matters of chance blur
 Grid = tuple[int, int]

@@ -3,12 +3,13 @@
 import dataclasses
 import math
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from workbench.checks import check_names, checked_number
 from workbench.models.catalog import ARCHITECTURE_FIELDS
+from workbench.models.observations import VectorKey
 from workbench.models.parts import PARTS
 from workbench.models.sizes import SIZES, Architecture, size_name
 
@@ -76,7 +77,7 @@ class Settings:
 
     # Optimiser.
     lr: float = _setting(4e-5, "The learning rate.", FROM_ZERO)
-    muon_lr: float | None = _setting(None, "Train the hidden matrices with Muon at this rate, and the rest at lr.")
+    muon_lr: float | None = _setting(None, "Train the hidden matrices with Muon at this rate. It follows a new lr.")
     warmup: int = _setting(1000, "Updates over which the learning rate rises from zero.", FROM_ZERO)
     lr_decay: int | None = _setting(None, "The learning rate is divided by 1 + updates / lr_decay, and at most by 8.")
     actor_lr_share: float = _setting(1.0, "The actor's share of the learning rate.", FROM_ZERO)
@@ -99,7 +100,10 @@ class Settings:
     def replace(self, changes: Mapping[str, Any]) -> "Settings":
         words = _OTHER_WORDS | {part: part for part in PARTS}
         check_names("setting", changes, [setting.name for setting in dataclasses.fields(self)], words)
-        return dataclasses.replace(self, **changes)
+        changed = dataclasses.replace(self, **changes)
+        if self.muon_lr and self.lr and changed.lr != self.lr and "muon_lr" not in changes:
+            return dataclasses.replace(changed, muon_lr=float(f"{self.muon_lr * changed.lr / self.lr:.6g}") or None)
+        return changed
 
     def with_widths(self) -> "Settings":
         """With every width spelt out, as a run records them."""
@@ -136,17 +140,19 @@ PRESETS: dict[str, dict[str, Any]] = {
         envs=8,
         prefill=512,
         train_ratio=16.0,
-        batch_size=16,
+        batch_size=32,
         batch_length=8,
         ending_share=0.25,
         return_lambda=1.0,
         horizon=30,
         imagine_last=2,
+        entropy=0.01,
         free_nats=0.1,
-        lr=3e-3,
+        lr=5e-3,
+        muon_lr=0.02,
         warmup=20,
-        lr_decay=1000,
-        actor_lr_share=0.4,
+        lr_decay=500,
+        actor_lr_share=0.25,
         slow_rate=0.1,
     ),
     "grid": dict(
@@ -177,8 +183,44 @@ PRESETS: dict[str, dict[str, Any]] = {
     "atari100k": dict(train_ratio=256.0, replay_size=110_000),
     "dmc_proprio": dict(size="1m", train_ratio=1024.0, envs=16),
 }
+# How `quick` adapts. A later group overrides an earlier one.
+QUICK_WITH_DISCRETE_KEYS = dict(
+    envs=16,
+    prefill=1024,
+    train_ratio=4.0,
+    batch_length=4,
+    ending_share=0.0,
+    event_share=0.25,
+    discount=0.98,
+    return_lambda=0.8,
+    horizon=8,
+    imagine_last=4,
+    loss_scales={"obs": 5.0},
+)
+QUICK_WITH_WIDE_VECTORS = dict(
+    gain=1000.0,
+    envs=16,
+    train_ratio=8.0,
+    batch_size=64,
+    batch_length=4,
+    ending_share=0.0,
+    discount=0.97,
+    return_lambda=0.8,
+    horizon=8,
+    entropy=0.005,
+    actor_lr_share=0.4,
+)
 QUICK_WITH_CONTINUOUS_ACTIONS = dict(
-    layers=2, discount=0.99, return_lambda=0.95, horizon=15, imagine_last=4, entropy=1e-3
+    layers=2,
+    prefill=1024,
+    train_ratio=24.0,
+    batch_length=6,
+    discount=0.98,
+    return_lambda=0.9,
+    horizon=10,
+    imagine_last=4,
+    entropy=1e-3,
+    actor_lr_share=0.4,
 )
 QUICK_WITH_IMAGES = dict(
     size="quick_pixels",
@@ -187,21 +229,34 @@ QUICK_WITH_IMAGES = dict(
     envs=2,
     prefill=1024,
     train_ratio=32.0,
+    batch_size=16,
+    batch_length=8,
     horizon=15,
     free_nats=1.0,
     lr=4e-3,
+    muon_lr=0.01,
+    lr_decay=1000,
 )
+WIDE, FEW_CLASSES = 100, 100  # numbers in all the vector keys, and classes in all the discrete ones
 # A GPU takes about as long for a far larger batch. The updates per step stay as they are.
 GPU_BATCH_FACTOR = 4
 
 
 def resolve_settings(
-    preset: str, changes: Mapping[str, Any], has_images: bool = False, continuous: bool = False, on_gpu: bool = False
+    preset: str,
+    changes: Mapping[str, Any],
+    has_images: bool = False,
+    continuous: bool = False,
+    on_gpu: bool = False,
+    vectors: Sequence[VectorKey] = (),
 ) -> Settings:
-    """The checked settings of a new run, with every width spelt out. Only `quick` depends on the last three."""
+    """The checked settings of a new run, with every width spelt out. Only `quick` depends on the last four."""
     check_names("preset", [preset], PRESETS)
     values = dict(PRESETS[preset])
     if preset == "quick":
+        if not has_images:
+            usual, widths = _quick_for(vectors)
+            values |= usual | ({} if changes.keys() & {"size", *widths} else widths)
         values |= (QUICK_WITH_CONTINUOUS_ACTIONS if continuous else {}) | (QUICK_WITH_IMAGES if has_images else {})
         if on_gpu:
             values |= {name: GPU_BATCH_FACTOR * values[name] for name in ("batch_size", "train_ratio")}
@@ -209,6 +264,16 @@ def resolve_settings(
     settings = Settings(**values).replace(changes).with_widths()
     Architecture(**{name: getattr(settings, name) for name in ARCHITECTURE_FIELDS})  # checks that the widths fit
     return settings
+
+
+def _quick_for(vectors: Sequence[VectorKey]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """For an observation of these keys alone: settings, and widths that hold unless the user has chosen some."""
+    width, counts = sum(key.shape[0] for key in vectors), [count for key in vectors for count in key.classes]
+    larger = dict(deter=256, hidden=128, units=128, layers=2)
+    if vectors and all(key.classes for key in vectors):
+        latents = dict(stoch=len(counts), classes=3 * max(counts))
+        return QUICK_WITH_DISCRETE_KEYS, latents if width <= FEW_CLASSES else larger
+    return (QUICK_WITH_WIDE_VECTORS, larger) if width > WIDE else ({}, {})
 
 
 def _checked(setting: dataclasses.Field, value: Any) -> Any:
