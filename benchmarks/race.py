@@ -10,13 +10,14 @@ end, so imports are left out. SheepRL has `quick`'s settings, but nothing like `
 
 import argparse
 import functools
-import os
 import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+
+import torch
 
 import workbench as wb
 
@@ -87,7 +88,7 @@ def sheeprl(games, seed):
     model |= {"encoder.mlp_layers": s.layers, "observation_model.mlp_layers": s.layers, "reward_model.bins": s.bins}
     arguments = f"""exp=dreamer_v3_5 env=gym env.id={games.task} algo.cnn_keys.encoder=[] algo.mlp_keys.encoder=[state]
         seed={seed} env.num_envs={s.envs} env.sync_env=True env.capture_video=False buffer.size=200000
-        buffer.memmap=False fabric.accelerator=cpu num_threads={os.cpu_count()} algo.learning_starts={s.prefill}
+        buffer.memmap=False fabric.accelerator=cpu num_threads={torch.get_num_threads()} algo.learning_starts={s.prefill}
         algo.per_rank_batch_size={s.batch_size} algo.per_rank_sequence_length={s.batch_length}
         algo.replay_ratio={s.train_ratio / s.batch_size / s.batch_length} algo.dense_units={s.units}
         algo.gamma={s.discount} algo.lmbda={s.return_lambda} algo.horizon={s.horizon} algo.actor.ent_coef={s.entropy}
