@@ -181,9 +181,9 @@ def test_counts_may_have_an_exponent_and_seeds_add_up(here, capsys):
 
 
 def test_settings_are_literals(here):
-    here(f"train cartpole --folder run --steps 1 {SMALL} --prefill 1e3 --gain none --graphs false")
+    here(f"train cartpole --folder run --steps 1 {SMALL} --prefill 1e3 --gain none --lr-decay 2e3 --graphs false")
     settings = wb.Experiment.load("run").settings
-    assert (settings.prefill, settings.gain, settings.lr_decay) == (1000, None, 1000)
+    assert (settings.prefill, settings.gain, settings.lr_decay) == (1000, None, 2000)
 
 
 @pytest.mark.parametrize("word", ["no", "No", "off", "n"])
