@@ -149,6 +149,7 @@ def test_a_batch_drawn_ahead_writes_no_state_to_a_slot_that_has_a_new_step():
     trainer.draws_ahead, replay, replaced = True, trainer.replay, 0
     while trainer.updates < 6:
         if trainer.update_due and (drawn := trainer.drawn):
+            trainer.collector.prepare()  # which stores the newest step's state
             newer, before = replay.written > drawn.clock, replay.arrays["state/deter"].copy()
             trainer.advance()
             np.testing.assert_array_equal(replay.arrays["state/deter"][newer], before[newer])

@@ -50,6 +50,6 @@ def test_muon_follows_the_learning_rate_unless_it_is_given(tmp_path):
     assert tiny(lr=lr / 10, muon_lr=0.5).settings.muon_lr == 0.5
     assert tiny(lr=0).settings.muon_lr is None and tiny(lr=lr / 10, muon_lr=None).settings.muon_lr is None
     tiny(folder=tmp_path).save()
-    (loaded := wb.Experiment.load(tmp_path, lr=lr / 3)).save()
+    (loaded := wb.Experiment.load(tmp_path, lr=lr / 3, device="cpu")).save()
     assert loaded.settings.muon_lr == pytest.approx(muon_lr / 3, rel=1e-5)
     assert tiny(folder=tmp_path, lr=lr / 3).settings == loaded.settings
