@@ -10,6 +10,7 @@ A score is the mean return of fresh episodes. The team's is its gain on a random
 
 import argparse
 import statistics
+from pathlib import Path
 from typing import NamedTuple
 
 import team
@@ -41,12 +42,14 @@ TASKS = {
 }
 
 
-def run(name, task, seed):
+def run(name, task, seed, folder):
     is_team = name == "simple_spread"
     with wb.Experiment(team.Spread if is_team else name, seed=seed, device="cpu", **task.settings) as exp:
         exp.train(seconds=task.seconds, steps=task.steps, progress=False)
         totals = f"{exp.trainer.seconds:.0f} s, {exp.steps:,} steps, {exp.updates:,} updates"
         score = exp.evaluate(task.games, seed=FRESH_SEED).mean()
+        if folder:
+            exp.save(folder / name / str(seed), compact=True)
     score -= team.random_returns(FRESH_SEED).mean() if is_team else 0
     print(f"{name}, seed {seed}: {score:.3g} ({totals})", flush=True)
     return score
@@ -57,11 +60,12 @@ def main():
     parser.add_argument("--tasks", nargs="+", default=list(TASKS))
     parser.add_argument("--seconds", type=float)
     parser.add_argument("--seeds", type=int, nargs="+")
+    parser.add_argument("--folder", type=Path, help="keeps the runs, for wb.compare")
     options = parser.parse_args()
     for name in options.tasks:
         task = TASKS.get(name, Task())
         task = task._replace(seconds=options.seconds or task.seconds)
-        scores = [run(name, task, seed) for seed in options.seeds or range(task.seeds)]
+        scores = [run(name, task, seed, options.folder) for seed in options.seeds or range(task.seeds)]
         summary = {"lowest": min, "median": statistics.median, "mean": statistics.mean}
         print(f"{name}: " + ", ".join(f"{word} {of(scores):.3g}" for word, of in summary.items()), flush=True)
 
