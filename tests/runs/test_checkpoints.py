@@ -343,8 +343,8 @@ def test_the_same_call_carries_on_from_a_gpu_and_under_a_changed_preset(recorded
     def start(preset="quick", **settings):
         return wb.Experiment("CartPole-v1", preset, folder=tmp_path, size="nano", device="cpu", **settings)
 
-    on_gpu = presets.resolve_settings("quick", {}, on_gpu=True)
-    before = start(lr=1e-3, **{name: getattr(on_gpu, name) for name in ("batch_size", "train_ratio", "imagine_last")})
+    on_gpu = dict(batch_size=64, train_ratio=64, imagine_last=None)  # with the next line, quick as format 1 knew it
+    before = start(lr=1e-3, entropy=3e-4, lr_decay=1000, actor_lr_share=0.4, muon_lr=None, **on_gpu)
     before.trainer.call = {"preset": "quick", "given": ["lr", "seed", "size"]} if recorded else None
     before.save()
     monkeypatch.setitem(presets.PRESETS, "quick", presets.PRESETS["quick"] | dict(horizon=7, units=24, envs=3))

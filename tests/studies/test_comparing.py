@@ -68,8 +68,8 @@ def test_many_differences_make_a_short_label_and_a_full_table(tmp_path):
 
 
 def test_a_run_whose_setting_changed_is_no_seed_of_the_others(tmp_path):
-    trained(folder=tmp_path / "a", lr=0.01, updates=20).close()
-    trained(folder=tmp_path / "b", lr=0.02, updates=20, seed=1).close()
+    trained(folder=tmp_path / "a", lr=0.01, muon_lr=None, updates=20).close()
+    trained(folder=tmp_path / "b", lr=0.02, muon_lr=None, updates=20, seed=1).close()
     with wb.Experiment.load(tmp_path / "b", lr=0.01) as exp:
         exp.save()
     assert list(compare(tmp_path).table["group"]) == ["earlier=None", f"earlier=lr was 0.02 until step {exp.steps}"]

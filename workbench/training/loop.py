@@ -46,7 +46,8 @@ def turns(budget: Budget, stopping: threading.Event, progress: bool) -> Iterator
     trainer = budget.trainer
     style = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
     title = f"Training on {trainer.agent.device}"
-    stream = sys.stdout if sys.modules.get("ipykernel") else sys.stderr  # a notebook paints stderr red, like an error
+    in_notebook = type(sys.stderr).__module__.startswith("ipykernel")  # which paints stderr red, like an error
+    stream = sys.stdout if in_notebook else sys.stderr
     with tqdm(total=1, desc=title, bar_format=style, file=stream, disable=not progress) as bar:
         shown = 0.0
         while True:
