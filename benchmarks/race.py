@@ -88,9 +88,10 @@ def sheeprl(games, seed):
     model |= {"encoder.mlp_layers": s.layers, "observation_model.mlp_layers": s.layers, "reward_model.bins": s.bins}
     arguments = f"""exp=dreamer_v3_5 env=gym env.id={games.task} algo.cnn_keys.encoder=[] algo.mlp_keys.encoder=[state]
         seed={seed} env.num_envs={s.envs} env.sync_env=True env.capture_video=False buffer.size=200000
-        buffer.memmap=False fabric.accelerator=cpu num_threads={torch.get_num_threads()} algo.learning_starts={s.prefill}
+        buffer.memmap=False fabric.accelerator=cpu num_threads={torch.get_num_threads()}
         algo.per_rank_batch_size={s.batch_size} algo.per_rank_sequence_length={s.batch_length}
         algo.replay_ratio={s.train_ratio / s.batch_size / s.batch_length} algo.dense_units={s.units}
+        algo.learning_starts={s.prefill}
         algo.gamma={s.discount} algo.lmbda={s.return_lambda} algo.horizon={s.horizon} algo.actor.ent_coef={s.entropy}
         algo.actor.mlp_layers={s.layers} algo.critic.mlp_layers={s.layers} algo.critic.bins={s.bins}
         algo.critic.tau={s.slow_rate} algo.optimizer.lr={s.lr} algo.optimizer.warmup={s.warmup}""".split()
