@@ -136,7 +136,8 @@ class EnvRunner:
         return {self.index: self.checked(observation, 0.0, info) | {"is_first": True}}
 
     def step(self, action: np.ndarray) -> dict[int, Step]:
-        return self._stepped(action, *checked_step(self.env, self._for_env(action)))
+        under_way = isinstance(self.env, Proxy) and self.index in self.pool.begun
+        return self._stepped(action, *checked_step(self.env, None if under_way else self._for_env(action)))
 
     def _stepped(self, action: np.ndarray, *result: Any) -> dict[int, Step]:
         observation, reward, terminated, truncated, info = result

@@ -38,9 +38,8 @@ class Host(gym.Env):
         self.served: dict[int, Served] = {}
 
     def open(self, recipe: bytes, shares: list[range]) -> bytes:
-        signal.signal(
-            signal.SIGINT, signal.SIG_IGN
-        )  # Ctrl-C reaches every process, and training ends cleanly by itself
+        # Ctrl-C reaches every process, and training ends cleanly by itself.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
         threading.Thread(target=_end_with_parent, daemon=True).start()
         try:
             make, specs = cloudpickle.loads(recipe)

@@ -19,8 +19,8 @@ def advice(trainer: Trainer) -> dict[str, str]:
     each = trainer.steps // settings.envs
     if each >= LONG_GAME and trainer.steps >= 2 * LONG_GAME and not any("score" in row for row in rows):
         found["games"] = (
-            f"No game has finished in {each:,} steps, so there is no score yet; if games never end by themselves, "
-            "add a time limit, as in env_options={'max_episode_steps': 500}."
+            f"No game has finished in {each:,} steps, so there is no score yet; long games end sooner with fewer "
+            "envs, and endless ones need a time limit, as in env_options={'max_episode_steps': 500}."
         )
     latest = list(itertools.islice((row for row in reversed(rows) if "loss" in row), 5))
     if not latest:
