@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import workbench as wb
 from tests.common import nested_pendulum, tiny, trained, without_far_bins
@@ -41,6 +42,15 @@ def test_an_update_and_an_action_never_meet_the_host(settings):
             results = learner.update(used, batch)[1:], used.act(batch.start, *step)
         assert watch.found == []
         assert all(tensor.is_meta for tensor in leaves(results))
+
+
+@pytest.mark.parametrize("settings", [{}, {"preset": "grid", "size": "grid"}])
+def test_torch_can_count_the_products_of_an_update(settings):
+    """Its counter hooks every module, and fails on an input that was sliced under `no_grad` but needs a gradient."""
+    trainer, _ = ready(**settings)
+    with FlopCounterMode(display=False) as counter, running(trainer.agent, Rng(0), "learn"):
+        trainer.learner.gradients(trainer.agent, trainer.draw().batch, trainable(trainer.agent))
+    assert counter.get_total_flops() > 0
 
 
 def test_a_graph_copies_a_batch_whole():

@@ -36,16 +36,16 @@ def lookahead_losses(agent: Agent, batch: Batch, _: State, features: Tensor, set
     policy, critic = agent.policy(stored[:, :-1], mask, recent.action[:, 1:]), agent.critic(stored[:, :-1])
     usable = ~recent.is_last[:, :-1]
     with torch.no_grad():
-        value = agent.slow_critic(stored).mean()
+        value = agent.slow_critic(stored.detach()).mean()
         returns = replayed_returns(agent, stored, recent, value, settings)
         advantage = (returns - value[:, :-1]) * usable
-        replayed = replayed_returns(agent, features, batch, agent.slow_critic(features).mean(), settings)
+        replayed = replayed_returns(agent, features, batch, agent.slow_critic(features.detach()).mean(), settings)
 
     first = stored[:STARTS, 0]
     choosing = agent.policy(first, None if mask is None else mask[:STARTS, 0])
     with torch.no_grad():
         actions, log_chance = candidates(choosing, settings.tries or 2)
-        tried = try_out(agent, each(states, lambda x: x[:STARTS, 0]), first, actions, settings)  # (tries, rows)
+        tried = try_out(agent, each(states, lambda x: x[:STARTS, 0]), first.detach(), actions, settings)
         now = torch.stack([tried.std(0).mean(), advantage.std()])
         spreads = agent.return_range.lerp(now, RETURN_RATE).where(agent.return_range > 0, now)
         among_tried, among_real = spreads.clamp(min=1e-3)

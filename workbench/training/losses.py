@@ -124,7 +124,7 @@ def replay_value_loss(agent: Agent, features: Tensor, steps: Batch, value: Tenso
     """Equation 5 on real steps, with the imagined return from each as its `value`."""
     returns = replayed_returns(agent, features, steps, value, settings)
     with torch.no_grad():
-        slow_value = agent.slow_critic(features[:, :-1]).mean()
+        slow_value = agent.slow_critic(features.detach()[:, :-1]).mean()
     return ~steps.is_last[:, :-1] * agent.critic(features[:, :-1]).loss(returns, slow_value)
 
 
