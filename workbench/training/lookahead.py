@@ -45,7 +45,7 @@ def lookahead_losses(agent: Agent, batch: Batch, _: State, features: Tensor, set
     choosing = agent.policy(first, None if mask is None else mask[:STARTS, 0])
     with torch.no_grad():
         actions, log_chance = candidates(choosing, settings.tries or 2)
-        tried = try_out(agent, each(states, lambda x: x[:STARTS, 0]), first.detach(), actions, settings)
+        tried = try_out(agent, each(states, lambda x: x[:STARTS, 0]), first, actions, settings)  # (tries, rows)
         now = torch.stack([tried.std(0).mean(), advantage.std()])
         spreads = agent.return_range.lerp(now, RETURN_RATE).where(agent.return_range > 0, now)
         among_tried, among_real = spreads.clamp(min=1e-3)

@@ -25,7 +25,8 @@ class Behaviour(NamedTuple):
 @torch.no_grad()
 def replayed_returns(agent: Agent, features: Tensor, steps: Batch, value: Tensor, settings: Settings) -> Tensor:
     """The λ-returns, (B, T − 1), of the real rewards of (B, T) `steps`, given a `value` of each."""
-    reward = settings.reward_scale * steps.reward[:, 1:] + extra_reward(agent, features[:, :-1], steps.action[:, 1:])
+    bonus = extra_reward(agent, features.detach()[:, :-1], steps.action[:, 1:])
+    reward = settings.reward_scale * steps.reward[:, 1:] + bonus
     discount, mix = settings.discount * ~steps.is_terminal[:, 1:], settings.return_lambda * ~steps.is_last[:, 1:]
     return lambda_return(reward.T, discount.T, value[:, 1:].T, mix.T).T
 
