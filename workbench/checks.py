@@ -1,14 +1,68 @@
 """Numbers and names as users give them."""
 
+import contextlib
 import difflib
+import functools
+import inspect
 import math
 import numbers
 import operator
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Annotated, Any, ParamSpec, TypeVar
 
 import gymnasium as gym
 import psutil
+import pydantic
+from pydantic import BeforeValidator, Field
+from pydantic_core import PydanticCustomError
+
+Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+
+
+def _number(value: Any) -> Any:
+    """NumPy's numbers pass, and so does 1e5 for a whole one. pydantic alone would also take True and "5"."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise PydanticCustomError("number_type", "Input should be a number")
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+Whole = Annotated[int, BeforeValidator(_number)]
+Real = Annotated[float, BeforeValidator(_number), Field(allow_inf_nan=False)]
+Index = Annotated[Whole, Field(ge=0)]
+Count = Annotated[Whole, Field(ge=1)]
+NonNegative = Annotated[Real, Field(ge=0)]
+Positive = Annotated[Real, Field(gt=0)]
+Share = Annotated[Real, Field(ge=0, le=1)]
+
+
+@contextlib.contextmanager
+def plain_errors(positional: Iterable[str] = ()) -> Iterator[None]:
+    """Turn pydantic's report into one sentence. `positional` names the arguments that it knows only by number."""
+    try:
+        yield
+    except pydantic.ValidationError as report:
+        error = report.errors()[0]
+        if error["type"] == "value_error":
+            raise error["ctx"]["error"] from None
+        name, *keys = error["loc"]
+        name = f"{[*positional, name][name] if isinstance(name, int) else name}" + "".join(f"[{k!r}]" for k in keys)
+        if not error["msg"].startswith("Input should"):
+            raise TypeError(f"{name}: {error['msg']}.") from None
+        kind = TypeError if error["type"].endswith(("_type", "_of")) else ValueError
+        raise kind(f"{name} must{error['msg'].removeprefix('Input should')}, not {error['input']!r}.") from None
+
+
+def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Check and convert the arguments by their annotations, such as `Count`."""
+    validated = pydantic.validate_call(function, config={"arbitrary_types_allowed": True, "defer_build": True})
+    names = list(inspect.signature(function).parameters)
+
+    @functools.wraps(function)
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        with plain_errors(names):
+            return validated(*arguments, **keywords)
+
+    return call
 
 
 def check_names(

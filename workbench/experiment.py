@@ -273,6 +273,7 @@ class Experiment:
         *,
         collect: bool = True,
         progress: bool = True,
+        advise: bool = True,
         callback: Callable[[], object] | None = None,
     ) -> None:
         """Train this much more, up to the first limit reached, then save if there is a folder.
@@ -296,31 +297,39 @@ class Experiment:
                 self._envs.holder = None
                 before = self.steps, self.updates
                 self.trainer.advance(collect)
-                self._keep_records(*before)
+                self._keep_records(*before, advise)
                 if self._folder is not None and time.monotonic() - saved > self.settings.save_every:
                     self.save()
                     saved = time.monotonic()
                 if callback is not None:
                     callback()
 
-    def _keep_records(self, steps: int, updates: int) -> None:
+    def _keep_records(self, steps: int, updates: int, advise: bool) -> None:
         """Given the totals before the latest turn."""
         s = self.settings
         if s.eval_every and self.steps > steps and self.steps % s.eval_every == 0:
             self.trainer.log({"eval/score": float(self.evaluate(s.eval_episodes, seed=s.seed).mean())})
         if s.keep_every and self.updates > updates and self.updates % s.keep_every == 0:
             self.trainer.kept[self.updates] = transfer.snapshot(self.agent)
-        if self.updates > updates and self.updates % advice.EVERY == 0 and self._advised is not None:
+        if self.updates > updates and self.updates % advice.EVERY == 0 and advise and self._advised is not None:
             for name, sentence in advice.advice(self.trainer).items():
                 if name not in self._advised:
                     self._advised.add(name)
                     warnings.warn(sentence, stacklevel=3)
 
-    def stop(self) -> None:
-        """End a `train` that runs in another thread, and wait until it has saved. Safe to call at any time."""
+    def stop(self, wait: bool = True) -> None:
+        """End a `train` that runs in another thread, and `wait` until it has saved. Safe to call at any time."""
         self._stopping.set()
-        with self._busy:
+        with self._busy if wait else contextlib.nullcontext():
             pass
+
+    def status(self) -> str:
+        """The totals, and the mean score of the last few games."""
+        return self.trainer.status()
+
+    def advice(self) -> dict[str, str]:
+        """What is going wrong now, as sentences by a name that stays the same."""
+        return advice.advice(self.trainer)
 
     def _check_not_training_elsewhere(self) -> None:
         if self._training not in (None, threading.current_thread()):
