@@ -96,7 +96,7 @@ def dream(agent, cells, frames, actions, strokes, first, sees):
     told = F.one_hot(torch.randint_like(strokes, 8).where(stray, strokes), 8).float()
     for step, (action, stroke, chance) in enumerate(zip(*(x.unbind(1) for x in (actions, strokes, told)), strict=True)):
         if step < seen:
-            x, prior, fits = model.foresee(cells, action, tokens[step])
+            x, prior, fits = model.score_classes(cells, action, tokens[step])
             guessing = (step < sees) & (torch.rand(ROWS) < 0.3)  # as it always is when it observes outside practice
             chance = sample_one_hot(fits.detach().softmax(-1))[:, 0].where(guessing[:, None], chance)
             loss += F.cross_entropy(fits[:, 0], stroke)

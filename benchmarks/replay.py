@@ -13,7 +13,7 @@ import psutil
 
 import workbench as wb
 from workbench.data.replay import Replay
-from workbench.training.settings import resolve_settings
+from workbench.models.registry import resolve_settings
 
 FRAME = gym.spaces.Box(0, 255, (64, 64, 3), np.uint8)
 

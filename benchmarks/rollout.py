@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import workbench as wb
-from workbench import inference
+from workbench.using import inference
 
 ROWS, STEPS = 256, 15
 

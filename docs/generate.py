@@ -13,7 +13,7 @@ import workbench
 from workbench import panels, views
 from workbench.models.observations import Observations
 from workbench.models.parts import PARTS
-from workbench.training.settings import (
+from workbench.settings import (
     FEW_CLASSES,
     FIXED,
     GPU_BATCH_FACTOR,

@@ -1,4 +1,3 @@
-import dataclasses
 import gc
 import os
 import re
@@ -17,7 +16,7 @@ from IPython.core.interactiveshell import InteractiveShell
 import workbench as wb
 from tests.common import nested_pendulum, same_weights, tiny, trained
 from workbench.models.parts import PARTS
-from workbench.training.settings import Settings
+from workbench.settings import Settings
 
 
 def test_train_goes_on_by_the_amount_given(capsys, tmp_path, monkeypatch):
@@ -88,10 +87,7 @@ def test_an_interrupt_finishes_the_update_saves_and_is_raised(tmp_path):
     assert exp.updates == wb.Experiment.load(tmp_path).updates == 4
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     exp.train(updates=2)
-    whole = tiny()
-    whole.agent.continues.register_forward_hook(lambda *_: None)  # a hooked network is rounded as the plain code does
-    whole.train(updates=6, progress=False)
-    assert same_weights(exp, whole)
+    assert same_weights(exp, trained(updates=6))
 
 
 def test_a_dropped_experiment_frees_its_memory_without_the_cycle_collector():
@@ -141,11 +137,11 @@ def test_training_in_a_thread_is_exclusive_and_stops():
         (dict(learning_rate=3), "Did you mean 'lr'"),
         (dict(preset="quik"), "Did you mean 'quick'"),
         (dict(size="2m"), "1m, 12m"),
-        (dict(batch_size=2.5), "batch_size must be a whole number"),
+        (dict(batch_size=2.5), "batch_size must be a valid integer"),
         (dict(lr="1e-3"), "lr must be a number"),
         (dict(lr=float("nan")), "lr must be a finite number"),
-        (dict(discount=99), "between 0 and 1"),
-        (dict(train_ratio=0), "above 0"),
+        (dict(discount=99), "less than or equal to 1"),
+        (dict(train_ratio=0), "greater than 0"),
         (dict(replay_size=3), "Raise replay_size"),
         (dict(key_kinds={"obs": "image"}), "Did you mean 'observation'"),
     ],
@@ -215,7 +211,7 @@ def test_a_hint_needs_a_name_that_is_close():
 def test_shift_tab_explains_every_keyword_and_tab_completes_it():
     shell = InteractiveShell(user_ns={"wb": wb})
     shown = shell.object_inspect_text("wb.Experiment")
-    for name in [*PARTS, *(setting.name for setting in dataclasses.fields(Settings))]:
+    for name in [*PARTS, *Settings.model_fields]:
         assert re.search(rf"^    {name}: \S+ \S+", shown, re.MULTILINE), name
     line = 'wb.Experiment("pong", ba'
     with provisionalcompleter():

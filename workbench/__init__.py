@@ -3,6 +3,7 @@
 from workbench.data.episode import Episode
 from workbench.envs import AtariWrapper, GymEnvironmentAdapter, make_env
 from workbench.experiment import Experiment
+from workbench.models.base import Model
 from workbench.models.catalog import DreamerV3Catalog
 from workbench.spaces import (
     CENTRAL_STATE_FEATURE_RANKS,
@@ -33,6 +34,7 @@ __all__ = [
     "Episode",
     "Experiment",
     "GymEnvironmentAdapter",
+    "Model",
     "POLICY_OBS_FEATURE_RANKS",
     "POLICY_OBS_KEYS",
     "compare",

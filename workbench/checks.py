@@ -13,6 +13,7 @@ from typing import Annotated, Any, ParamSpec, TypeVar
 import gymnasium as gym
 import psutil
 import pydantic
+import torch
 from pydantic import BeforeValidator, Field
 from pydantic_core import PydanticCustomError
 
@@ -36,11 +37,13 @@ Share = Annotated[Real, Field(ge=0, le=1)]
 
 
 @contextlib.contextmanager
-def plain_errors(positional: Iterable[str] = ()) -> Iterator[None]:
-    """Turn pydantic's report into one sentence. `positional` names the arguments that it knows only by number."""
+def plain_errors(positional: Iterable[str] = (), title: str = "Settings") -> Iterator[None]:
+    """Turn pydantic's report on `title` into one sentence. `positional` names the arguments that it only numbers."""
     try:
         yield
     except pydantic.ValidationError as report:
+        if report.title != title:  # it comes from the user's own code
+            raise
         error = report.errors()[0]
         if error["type"] == "value_error":
             raise error["ctx"]["error"] from None
@@ -59,7 +62,7 @@ def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result
 
     @functools.wraps(function)
     def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        with plain_errors(names):
+        with plain_errors(names, function.__qualname__):
             return validated(*arguments, **keywords)
 
     return call
@@ -123,9 +126,10 @@ def checked_action(space: gym.Space, action: Any) -> Any:
     return index
 
 
-def check_memory(what: str, need: float, total: float | None = None, where: str = "this machine") -> None:
-    """Refuse `what` if it needs more bytes than there are: by default, those of this machine's main memory."""
-    total = total or psutil.virtual_memory().total
+def check_memory(what: str, need: float, device: torch.device | None = None) -> None:
+    """Refuse `what` if it needs more bytes than the `device` has, by default this machine's main memory."""
+    on_gpu = device is not None and device.type == "cuda"
+    total = torch.cuda.get_device_properties(device).total_memory if on_gpu else psutil.virtual_memory().total
     if need > total:
-        need, total = need / 2**30, total / 2**30
-        raise MemoryError(f"{what} needs about {need:,.0f} GiB, and {where} has {total:,.0f} GiB. Lower that.")
+        has = f"{'the GPU' if on_gpu else 'this machine'} has {total / 2**30:,.0f} GiB"
+        raise MemoryError(f"{what} needs about {need / 2**30:,.0f} GiB, and {has}. Lower that.")

@@ -18,11 +18,11 @@ from pathlib import Path
 import psutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from workbench.training.settings import Settings
 
 import workbench as wb
 from tests.common import TINY, same_weights, trained
 from workbench.cli import flags, main, reporting
-from workbench.training.settings import Settings
 
 SCRIPT = str(Path(sysconfig.get_path("scripts"), "workbench"))
 SMALL = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in TINY.items())

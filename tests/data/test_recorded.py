@@ -62,7 +62,7 @@ def test_training_on_episodes_alone(episodes):
     with pytest.raises(ValueError, match="updates= or seconds="):
         exp.train(steps=5, collect=False)
     exp.train(updates=40, collect=False, progress=False)
-    assert (exp.steps, exp.updates, exp.trainer.owed) == (0, 40, 0)
+    assert (exp.steps, exp.updates, exp.trainer.pending_replay_steps) == (0, 40, 0)
     mean = np.concatenate([episode.observations for episode in episodes]).mean(0)
     torch.testing.assert_close(exp.agent.encoder.scales[0].mean, torch.from_numpy(mean))
     assert exp.metrics["loss/rew"].iloc[-1] < exp.metrics["loss/rew"].iloc[0] / 2

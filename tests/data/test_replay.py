@@ -10,7 +10,8 @@ from workbench.data.replay import Replay
 def filled(counts, replay_size):
     """Step n of stream s has the reward, the observation and the state 1000·s + n."""
     agent = wb.DreamerV3Catalog(spaces.Box(0, 1e4, (1,)), spaces.Discrete(2), {"model_size": "nano"}).build_agent()
-    replay = Replay(agent, len(counts), replay_size, length=4, seed=0)
+    agent.settings = agent.settings.replace({"replay_size": replay_size, "batch_length": 4})
+    replay = Replay(agent, len(counts), seed=0)
     for stream, count in enumerate(counts):
         for step in range(count):
             number = 1000.0 * stream + step
@@ -47,7 +48,7 @@ def test_an_episode_that_was_cut_short_is_truncated():
 
 
 def test_a_replay_that_cannot_fit_is_refused_with_the_figure():
-    with pytest.raises(MemoryError, match=r"needs \d+\.\d GiB"):
+    with pytest.raises(MemoryError, match=r"fit in each GiB, needs about [\d,]+ GiB"):
         wb.Experiment("pong", replay_size=1e9)
 
 

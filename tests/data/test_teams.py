@@ -75,7 +75,7 @@ def test_each_agent_has_a_stream_of_what_it_was_given():
     act = collector.act
     collector.act = lambda *arguments: shapes.add(arguments[1].shape) or act(*arguments)
     exp.train(steps=144, progress=False)
-    envs = [team.env for team in exp._envs.training]
+    envs = [game.env for game in exp._source.training]
     for stream, log in enumerate(log for env in envs for log in env.log.values()):
         np.testing.assert_array_equal(held(replay, stream), np.array(log))
     assert shapes == {(6, 2)} and exp.steps == 144 and exp.updates and len(set(replay.added)) > 2
@@ -88,9 +88,11 @@ def test_train_ratio_counts_every_agent_and_absent_ones_are_left_alone():
     exp = tiny(Relay, prefill=0, train_ratio=1, batch_size=500)
     exp.train(steps=9, progress=False)
     trainer, replay = exp.trainer, exp.trainer.replay
-    owed, added = trainer.owed, replay.added.sum() - replay.arrays["is_first"][:, :99].sum()
+    owed, added = trainer.pending_replay_steps, replay.added.sum() - replay.arrays["is_first"][:, :99].sum()
     exp.train(steps=45, progress=False)
-    assert trainer.owed - owed == replay.added.sum() - replay.arrays["is_first"][:, :99].sum() - added > 45
+    assert (
+        trainer.pending_replay_steps - owed == replay.added.sum() - replay.arrays["is_first"][:, :99].sum() - added > 45
+    )
     for stream, count in enumerate(replay.added):  # a state is stored wherever an action was chosen, and only there
         stored = replay.arrays["state/stoch"][stream, :count].any(-1)
         np.testing.assert_array_equal(stored, ~replay.arrays["is_last"][stream, :count])

@@ -11,7 +11,6 @@ from torch import nn
 import workbench as wb
 from tests.common import nested_pendulum, same_weights, tiny, trained
 from tests.models.own import ALL_PARTS
-from workbench.models.running import running
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
@@ -25,8 +24,8 @@ def captured(exp):
 
 
 def learn(trainer, batch):
-    with running(trainer.agent, trainer.rng, "learn") as agent:
-        return trainer.learn(agent, batch)
+    with trainer.rng.active():
+        return trainer.learn(trainer.model, batch)
 
 
 def losses(exp):
@@ -67,7 +66,7 @@ def test_a_replay_does_not_wait_for_the_device():
 def test_save_and_resume(tmp_path, device):
     exp = trained(updates=8, device="cuda", folder=tmp_path)
     resumed = wb.Experiment.load(tmp_path, device=device)
-    states = ([run.agent.state_dict(), vars(run.trainer.learner.optimizer)] for run in (exp, resumed))
+    states = ([run.agent.state_dict(), run.trainer.learner.optimizer.state_dict()] for run in (exp, resumed))
     torch.testing.assert_close(*states, rtol=0, atol=0, check_device=False)
     resumed.train(updates=8, progress=False)
     assert resumed.updates == resumed.trainer.learner.optimizer.count == 16

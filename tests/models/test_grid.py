@@ -9,7 +9,7 @@ from gymnasium import spaces
 import workbench as wb
 from tests.common import nested_pendulum, same_weights
 from workbench import views
-from workbench.models.grid import from_patches, to_patches
+from workbench.models.grid.networks import from_patches, to_patches
 
 SMALL = dict(deter=8, hidden=16, depth=8, units=16, envs=2, prefill=24, batch_size=3, batch_length=4, device="cpu")
 NARROW = dict(deter=16, hidden=48, depth=16, units=48, prefill=256, device="cpu")

@@ -12,7 +12,6 @@ from tests.common import nested_pendulum, same_weights, tiny, trained
 from tests.models.own import ALL_PARTS, Bonus, Encoder, GaussianLstm, NestedActor, ScalarCritic, Window
 from workbench import panels, views
 from workbench.models.parts import PARTS
-from workbench.models.rng import may_draw
 from workbench.models.rssm import RSSM, Core
 
 
@@ -100,35 +99,27 @@ def test_looking_from_another_thread_leaves_training_alone():
     assert same_weights(exp, trained(updates=30, **ALL_PARTS))
 
 
-def test_a_look_in_the_middle_of_an_update_neither_waits_nor_disturbs():
-    exp = trained(**ALL_PARTS)
-    episode, dreams = exp.record(5), []
+def test_a_look_waits_for_the_update_under_way_and_runs_in_eval_mode():
+    exp = trained(**ALL_PARTS, keep_every=5)
+    episode, modes, threads = exp.record(5), [], []
 
-    def dream():
-        dreams.append(exp.imagine(episode, start=3).observations)
-        torch.manual_seed(torch.randint(9, ()))  # as any cell might
+    def look():
+        exp.imagine(episode, start=3)
+        modes.append(exp.at(5).agent.rssm.training)
 
     def in_the_middle(module, *_):
-        if module.training:
-            thread = threading.Thread(target=dream)
-            thread.start()
-            thread.join()
+        if threading.current_thread() in threads:
+            modes.append(module.training)
+        elif module.training and not threads:
+            threads.append(threading.Thread(target=look))
+            threads[0].start()
+            threads[0].join(0.2)
+            assert not modes
 
-    dream()
     exp.agent.rssm.dropout.register_forward_hook(in_the_middle)
     exp.train(updates=1, progress=False)
-    assert same_weights(exp, trained(updates=6, **ALL_PARTS)) and len(dreams) > 1
-
-
-def test_every_function_of_torch_that_draws_is_known():
-    tagged = {
-        name
-        for name in {*dir(torch), *dir(torch.Tensor), *dir(nn.functional)}
-        if isinstance(packet := getattr(torch.ops.aten, name, None), type(torch.ops.aten.rand))
-        and any(torch.Tag.nondeterministic_seeded in getattr(packet, kind).tags for kind in packet.overloads())
-    }
-    unknown = {name for name in tagged if not may_draw(name)}
-    assert "randn_like" in tagged and unknown <= {"_fused_sdp_choice", "_nested_tensor_softmax_with_shape"}  # internal
+    threads[0].join()
+    assert same_weights(exp, trained(updates=6, **ALL_PARTS)) and modes == [False] * 5
 
 
 def test_the_package_resets_the_state_and_keeps_it_in_replay():
@@ -154,7 +145,7 @@ def test_loading_needs_the_parts_that_fit(tmp_path):
     trained(folder=tmp_path, **ALL_PARTS)
     with pytest.raises(ValueError, match=r"load\(folder, dynamics=..., decoder=..., actor="):
         wb.Experiment.load(tmp_path, encoder=Encoder)
-    with pytest.raises(ValueError, match="do not fit.*rssm.start"):
+    with pytest.raises(ValueError, match="(?s)do not fit.*rssm.start"):
         wb.Experiment.load(tmp_path, **ALL_PARTS | dict(dynamics=broken(start=nn.Parameter(torch.ones(1, 12)))))
     assert wb.Experiment.load(tmp_path, **ALL_PARTS).updates == 5
 

@@ -88,6 +88,7 @@ RUNS = {  # name: the environment's arguments, the preset, further settings, and
     "quick-dense": (dict(image=True), "quick", dict(image_net="dense"), {}),
     "quick-conv": (dict(image=True), "quick", dict(image_net="conv"), {}),
     "quick-own-parts": ({}, "quick", {}, OWN),
+    "grid": (dict(image=True), "grid", dict(size="grid", deter=8, hidden=16, depth=8, units=16, horizon=2), {}),
     "paper": (dict(image=True, continuous=True), "paper", PAPER, {}),
     "atari100k": (dict(image=True), "atari100k", PAPER, {}),
     "dmc_proprio": (dict(continuous=True), "dmc_proprio", PAPER, {}),
@@ -97,7 +98,7 @@ RUNS = {  # name: the environment's arguments, the preset, further settings, and
 def start(name, folder):
     """The line of code that made the run, and that carries on with it."""
     options, preset, settings, parts = RUNS[name]
-    return wb.Experiment(lambda: Walk(**options), preset, folder=folder, **SMALL, **settings, **parts)
+    return wb.Experiment(lambda: Walk(**options), preset, folder=folder, **SMALL | settings, **parts)
 
 
 def what_comes_next(exp):
@@ -124,6 +125,7 @@ def write(root, name):
     with start(name, root / name) as exp:
         # Until the two-hot heads have a peak, bins of ±5e8 have their share, and a logit's last bit moves a value.
         for head in exp.agent.reward, exp.agent.critic, exp.agent.slow_critic:
+            head = getattr(head, "head", head)  # the grid's read a summary
             head.out.bias.data = -head.bins.abs().log1p().square()
         exp.train(updates=8, progress=False)
     (root / name / "run.lock").unlink(missing_ok=True)

@@ -14,8 +14,8 @@ import torch
 
 import workbench as wb
 from tests.common import nested_pendulum, same_weights, tiny, trained
+from workbench.models import presets
 from workbench.runs.folder import RunFolder
-from workbench.training import settings as presets
 
 FLAGS = ("is_first", "is_last", "is_terminal")
 
@@ -33,7 +33,7 @@ def test_everything_comes_back(env, envs, tmp_path):
     assert len(list(tmp_path.glob("steps*"))) <= 3 and len(list(tmp_path.glob("state*"))) == 1
 
     for each in exp, loaded:
-        each._folder = None
+        each._run.folder = None
         each.train(steps=24, progress=False)
     assert same_weights(loaded, exp) and loaded.updates == exp.updates
 
@@ -193,7 +193,7 @@ def test_load_changes_what_can_change(tmp_path):
     with pytest.raises(ValueError, match=r"saved 'vector float32 \[4\]', now 'vector float32 \[6\]'"):
         wb.Experiment.load(tmp_path, env=lambda: gym.make("Acrobot-v1"))
     wb.Experiment.load(tmp_path, env=lambda: gym.make("CartPole-v1")).train(updates=1)
-    assert wb.Experiment.load(tmp_path).updates == 6
+    assert wb.Experiment.load(tmp_path, "CartPole-v1").updates == 6
 
 
 def test_other_action_bounds_are_another_run(tmp_path):
@@ -345,12 +345,12 @@ def test_the_same_call_carries_on_from_a_gpu_and_under_a_changed_preset(recorded
 
     on_gpu = dict(batch_size=64, train_ratio=64, imagine_last=None)  # with the next line, quick as format 1 knew it
     before = start(lr=1e-3, entropy=3e-4, lr_decay=1000, actor_lr_share=0.4, muon_lr=None, **on_gpu)
-    before.trainer.call = {"preset": "quick", "given": ["lr", "seed", "size"]} if recorded else None
+    before._run.call = {"preset": "quick", "given": ["lr", "seed", "size"]} if recorded else None
     before.save()
     monkeypatch.setitem(presets.PRESETS, "quick", presets.PRESETS["quick"] | dict(horizon=7, units=24, envs=3))
     for _ in range(2):
         (again := start(lr=1e-3)).save()
         assert again.settings == before.settings and again.settings.batch_size == 64
-    for other in {}, dict(lr=1e-3, horizon=7), dict(lr=1e-3, preset="paper"):
+    for other in {}, dict(lr=1e-3, horizon=7), dict(lr=1e-3, preset="paper"):  # the call is recorded by now
         with pytest.raises(ValueError, match="different run"):
             start(**other)

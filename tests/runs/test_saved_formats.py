@@ -28,7 +28,7 @@ def readings(exp):
         "entropy": agent.actor(features).entropy(),
         "value": agent.critic(features).logits[:4],
         "latents": replay.arrays["state/deter"][0, :20].sum(0),
-        "optimizer": norms(exp.trainer.learner.optimizer.means).norm(),
+        "optimizer": norms(exp.trainer.learner.optimizer.means.values()).norm(),
         "totals": np.array([exp.steps, exp.updates, len(exp.metrics)]),
     }
     embedded.remove()

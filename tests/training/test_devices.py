@@ -5,22 +5,20 @@ import copy
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box, Discrete
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import workbench as wb
 from tests.common import nested_pendulum, tiny, trained, without_far_bins
-from workbench.data.replay import Batch
 from workbench.models import distributions, rng
-from workbench.models.agent import each
-from workbench.models.fast import accelerated
-from workbench.models.observations import Packed
+from workbench.models.actions import Actions
+from workbench.models.base import Batch, each
+from workbench.models.observations import Observations, Packed
+from workbench.models.registry import resolve_settings
 from workbench.models.rng import Rng
-from workbench.models.running import running
 from workbench.training.graphs import HostWatch, in_live_graph, leaves, with_tensors
-from workbench.training.learner import Learner, trainable
-from workbench.training.losses import compute_losses
-from workbench.training.settings import resolve_settings
+from workbench.training.learner import Learner, compute_gradients, trainable
 
 
 def ready(**settings):
@@ -34,22 +32,21 @@ def ready(**settings):
 def test_an_update_and_an_action_never_meet_the_host(settings):
     """On the `meta` device, reading a value or a shape that depends on one raises. The watch sees stray tensors."""
     trainer, _ = ready(**settings)
-    agent, trainer.replay.device = trainer.agent.to("meta"), torch.device("meta")
-    learner, batch = Learner(trainer.settings, agent.device), trainer.draw().batch
+    agent, trainer.replay.device = trainer.model.to("meta"), torch.device("meta")
+    learner, batch = Learner(agent), agent.sample(trainer.replay).batch
     step = batch.action[:, 0], Packed(each(batch.observation, lambda x: x[:, 0])), batch.is_first[:, 0]
-    for used in agent, accelerated(agent):
-        with HostWatch() as watch:
-            results = learner.update(used, batch)[1:], used.act(batch.start, *step)
-        assert watch.found == []
-        assert all(tensor.is_meta for tensor in leaves(results))
+    with HostWatch() as watch:
+        results = learner.update(agent, batch)[1:], agent.act(batch.start, *step)
+    assert watch.found == []
+    assert all(tensor.is_meta for tensor in leaves(results))
 
 
 @pytest.mark.parametrize("settings", [{}, {"preset": "grid", "size": "grid"}])
 def test_torch_can_count_the_products_of_an_update(settings):
     """Its counter hooks every module, and fails on an input that was sliced under `no_grad` but needs a gradient."""
     trainer, _ = ready(**settings)
-    with FlopCounterMode(display=False) as counter, running(trainer.agent, Rng(0), "learn"):
-        trainer.learner.gradients(trainer.agent, trainer.draw().batch, trainable(trainer.agent))
+    with FlopCounterMode(display=False) as counter:
+        compute_gradients(trainer.model, trainer.model.sample(trainer.replay).batch)
     assert counter.get_total_flops() > 0
 
 
@@ -82,34 +79,34 @@ def test_the_watch_finds_what_a_graph_cannot_hold(device, work):
 
 def test_the_losses_compile_as_one_graph(monkeypatch):
     trainer, batch = ready(image_net="conv", horizon=2, batch_length=2)
-    compiled = torch.compile(compute_losses, fullgraph=True, dynamic=False, backend="eager")
+    compiled = torch.compile(trainer.model.losses, fullgraph=True, dynamic=False, backend="eager")
 
     def totals(function):
-        with running(trainer.agent, Rng(0), "learn", recorded=True) as agent:
-            return [function(agent, batch, trainer.settings).total for _ in range(2)]
+        with Rng(0).active(lend=True):
+            return [trainer.model.total(function(batch).terms) for _ in range(2)]
 
     first, second = totals(compiled)
     assert first != second  # each call draws new numbers
     assert totals(compiled) == [first, second]
     monkeypatch.setattr(rng, "uniform", lambda shape, device: torch.full(shape, 0.3))
-    torch.testing.assert_close(totals(compiled), totals(compute_losses), rtol=1e-4, atol=0)
+    torch.testing.assert_close(totals(compiled), totals(trainer.model.losses), rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("image_net", ["conv", "dense", "lines"])
 def test_bfloat16_is_close_to_float32(image_net, monkeypatch):
     """The second pass makes the choices of the first again, so that rounding cannot tip a latent into another class."""
     trainer, batch = ready(image_net=image_net, batch_size=8, lr=0.03, warmup=0, free_nats=0)
-    without_far_bins(agent := trainer.agent)
-    choices, sample, half = [], distributions.sample_one_hot, accelerated(agent)
+    without_far_bins(agent := trainer.model)
+    choices, sample = [], distributions.sample_one_hot
     monkeypatch.setattr(distributions, "sample_one_hot", lambda probs: choices.append(sample(probs)) or choices[-1])
     with Rng(0).active():
-        exact, exact_gradients = trainer.learner.gradients(agent, batch, trainable(agent))
+        exact_total, exact, exact_gradients = compute_gradients(agent, batch)
     monkeypatch.setattr(distributions, "sample_one_hot", lambda probs: sample(probs) * 0 + choices.pop(0))
-    learner = Learner(trainer.settings.replace({"precision": "bfloat16"}), agent.device)
+    agent.settings = agent.settings.replace({"precision": "bfloat16"})
     with Rng(0).active():
-        rough, gradients = learner.gradients(half, batch, trainable(agent))
+        total, rough, gradients = compute_gradients(agent, batch)
 
-    assert rough.total != exact.total
+    assert total != exact_total
     assert {x.dtype for x in leaves((rough.terms, rough.states, gradients))} == {torch.float32}
     means = ([each(losses.terms, torch.mean), losses.metrics] for losses in (rough, exact))
     torch.testing.assert_close(*means, rtol=0.03, atol=2e-3)
@@ -137,10 +134,10 @@ def test_a_bad_update_is_refused_on_the_device(updates, factor):
         for moments in (learner.optimizer.means, learner.optimizer.squares)
     )
     names = [name for name in exp.agent.state_dict() if ".scales." not in name]  # which the first update calibrates
-    before = copy.deepcopy([[exp.agent.state_dict()[name] for name in names], vars(learner.optimizer)])
+    before = copy.deepcopy([[exp.agent.state_dict()[name] for name in names], learner.optimizer.state_dict()])
     with pytest.raises(FloatingPointError, match="loss/extra"):
         exp.train(updates=1, progress=False)
-    after = [[exp.agent.state_dict()[name] for name in names], vars(learner.optimizer)]
+    after = [[exp.agent.state_dict()[name] for name in names], learner.optimizer.state_dict()]
     torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
@@ -159,7 +156,7 @@ def test_a_batch_drawn_ahead_writes_no_state_to_a_slot_that_has_a_new_step():
     trainer.draws_ahead, replay, replaced = True, trainer.replay, 0
     while trainer.updates < 6:
         if trainer.update_due and (drawn := trainer.drawn):
-            trainer.collector.prepare()  # which stores the newest step's state
+            trainer.collector.choose()  # which stores the newest step's state
             newer, before = replay.written > drawn.clock, replay.arrays["state/deter"].copy()
             trainer.advance()
             np.testing.assert_array_equal(replay.arrays["state/deter"][newer], before[newer])
@@ -171,10 +168,11 @@ def test_a_batch_drawn_ahead_writes_no_state_to_a_slot_that_has_a_new_step():
 
 @pytest.mark.parametrize("has_images", [False, True])
 def test_quick_on_a_gpu_has_larger_batches_and_as_many_updates(has_images):
-    cpu, gpu = (resolve_settings("quick", {}, has_images, on_gpu=on_gpu) for on_gpu in (False, True))
+    spaces = Observations(Box(0, 255, (8, 8, 3) if has_images else (4,), np.uint8)), Actions(Discrete(2))
+    cpu, gpu = (resolve_settings("quick", {}, spaces, on_gpu) for on_gpu in (False, True))
     assert gpu.batch_size > cpu.batch_size
     assert gpu.train_ratio / gpu.batch_size == cpu.train_ratio / cpu.batch_size
-    assert resolve_settings("paper", {}, has_images, on_gpu=True) == resolve_settings("paper", {}, has_images)
+    assert resolve_settings("paper", {}, spaces, on_gpu=True) == resolve_settings("paper", {}, spaces)
 
 
 def test_how_a_machine_computes_is_not_part_of_the_run(tmp_path):
@@ -184,7 +182,7 @@ def test_how_a_machine_computes_is_not_part_of_the_run(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("setting", "hint"), [({"precision": "bf16"}, "bfloat16"), ({"graphs": "no"}, "True or False")]
+    ("setting", "hint"), [({"precision": "bf16"}, "bfloat16"), ({"graphs": "maybe"}, "valid boolean")]
 )
 def test_bad_switches(setting, hint):
     with pytest.raises((TypeError, ValueError), match=hint):

@@ -9,12 +9,14 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from workbench.data.replay import Batch
-from workbench.models import distributions, fast
-from workbench.models.catalog import DreamerV3Catalog
-from workbench.models.fast import modules, rollout, stock
-from workbench.training.learner import Learner, trainable
-from workbench.training.settings import Settings
+from workbench.models import distributions
+from workbench.models.actions import Actions
+from workbench.models.agent import Agent
+from workbench.models.base import Batch, Rate
+from workbench.models.observations import Observations
+from workbench.settings import Settings
+from workbench.training.learner import Learner, compute_gradients
+from workbench.training.optimizer import Optimizer
 
 FOLDER = Path(os.environ.get("DREAMER_REFERENCE", Path(__file__).parents[3] / "shared" / "reference"))
 pytestmark = pytest.mark.skipif(
@@ -22,7 +24,7 @@ pytestmark = pytest.mark.skipif(
     reason="the reference data is not part of this repository; set DREAMER_REFERENCE to its folder",
 )
 
-SETTINGS = Settings(deter=32, hidden=12, stoch=6, classes=5, depth=2, units=10, horizon=4)
+SETTINGS = Settings(deter=32, hidden=12, stoch=6, classes=5, depth=2, units=10, layers=3, horizon=4)
 IMAGE, VECTOR = spaces.Box(0, 255, (64, 64, 3), np.uint8), spaces.Box(-np.inf, np.inf, (5,))
 CASES = {
     "vector_discrete": (dict(vector=VECTOR), spaces.Discrete(4)),
@@ -71,16 +73,13 @@ NAMES = {
 
 @pytest.fixture(autouse=True)
 def fixed_sampling(monkeypatch):
-    """The rule by which the reference data was sampled. These patches must not turn the fast paths off."""
+    """The rule by which the reference data was sampled."""
 
     def likeliest(probs):
         return torch.nn.functional.one_hot(probs.argmax(-1), probs.shape[-1]).float()
 
     monkeypatch.setattr(distributions, "sample_one_hot", likeliest)
-    monkeypatch.setattr(rollout, "sample_columns", lambda probs, out: out.copy_(likeliest(probs.mT).mT))
-    for module in distributions, rollout:
-        monkeypatch.setattr(module, "sample_normal", lambda mean, deviation: mean + 0.5 * deviation)
-    monkeypatch.setattr(stock, "code_is_stock", lambda: True)
+    monkeypatch.setattr(distributions, "sample_normal", lambda mean, deviation: mean + 0.5 * deviation)
 
 
 def their_name(name, agent):
@@ -108,11 +107,10 @@ def names_under(data, prefix):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("path", ["plain", "fast"])
-def test_losses_and_gradients(case, path):
+def test_losses_and_gradients(case):
     data = dict(np.load(FOLDER / f"{case}.npz"))
     keys, action_space = CASES[case]
-    agent = DreamerV3Catalog(spaces.Dict(**keys), action_space, SETTINGS.model_config()).build_agent()
+    agent = Agent(Observations(spaces.Dict(**keys)), Actions(action_space), SETTINGS)
     weights = {their_name(name, agent): weight for name, weight in agent.named_parameters()}
     assert set(weights) == names_under(data, "weights/")
     with torch.no_grad():
@@ -127,9 +125,7 @@ def test_losses_and_gradients(case, path):
         start={"deter": torch.tensor(data["start/deter"]), "stoch": torch.tensor(data["start/stoch"]).flatten(-2)},
     )
 
-    learner, used = Learner(SETTINGS, agent.device), fast.accelerated(agent) if path == "fast" else agent
-    assert isinstance(used.rssm, modules.FastRSSM) == (path == "fast")
-    losses, found = learner.gradients(used, batch, trainable(agent))
+    total, losses, found = compute_gradients(agent, batch)
 
     tokens, posterior = agent.encoder(observation), agent.rssm.posterior
     logits = posterior.logits(posterior.layer(torch.cat([losses.states["deter"], tokens], -1))).unflatten(-1, (6, 5))
@@ -137,14 +133,14 @@ def test_losses_and_gradients(case, path):
     assert set(gradients) == names_under(data, "grads/")
     for name, gradient in gradients.items():
         assert_close(gradient, our_layout(data[f"grads/{name}"]), f"gradient of {name}")
-    learner.update(used, batch)
+    Learner(agent).update(agent, batch)
     results = {
         "tokens": tokens,
         "posterior_logits": logits,
         "deter": losses.states["deter"],
         "stoch": losses.states["stoch"].unflatten(-1, (6, 5)),
         **{f"loss/{name.removeprefix('obs/')}": term for name, term in losses.terms.items()},
-        "total": losses.total,
+        "total": total,
         "return_low": agent.return_range[0],
         "return_high": agent.return_range[1],
     }
@@ -156,9 +152,9 @@ def test_losses_and_gradients(case, path):
 def test_optimizer_trace():
     data = np.load(FOLDER / "optimizer.npz")
     weights = {name: torch.tensor(data[f"start/{name}"]) for name in "ab"}
-    learner = Learner(Settings(lr=1e-2, warmup=3), torch.device("cpu"))
+    optimizer = Optimizer(Settings(lr=1e-2, warmup=3), torch.device("cpu"))
     for step in range(6):
         gradients = {name: torch.tensor(data[f"grads/{name}"][step]) for name in weights}
-        learner.optimizer.step(weights, gradients, learner.rate(), {}, torch.tensor(True))
+        optimizer.step(weights, gradients, dict.fromkeys(weights, Rate()), torch.tensor(True))
         for name, weight in weights.items():
             assert_close(weight, data[f"expect/{name}"][step], f"{name} after step {step}")

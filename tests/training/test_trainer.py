@@ -5,21 +5,15 @@ import numpy as np
 import pytest
 import torch
 
-from workbench.models.running import running
-from workbench.training.losses import compute_losses
-from workbench.training.settings import Settings
-from workbench.training.trainer import Trainer
+import workbench as wb
 
-TINY = Settings(
-    size="nano", replay_size=2000, batch_size=2, batch_length=4, prefill=8, train_ratio=2, horizon=3, lr=1e-2, warmup=0
-)
+TINY = dict(size="nano", replay_size=2000, batch_size=2, batch_length=4, prefill=8, train_ratio=2, horizon=3, lr=1e-2)
 
 
 def advanced(envs, steps, **changes):
-    trainer = Trainer(envs, TINY.replace({"envs": len(envs), **changes}))
-    while trainer.steps < steps or trainer.update_due:
-        trainer.advance()
-    return trainer
+    exp = wb.Experiment(iter(envs).__next__, "paper", **TINY | dict(envs=len(envs), warmup=0, device="cpu") | changes)
+    exp.train(steps=steps, progress=False)
+    return exp.trainer
 
 
 class Logged(gym.Wrapper):
@@ -61,16 +55,18 @@ def test_an_update_moves_the_slow_critic_and_writes_states_back():
     trainer = advanced([gym.make("CartPole-v1")], 20)
     while not trainer.update_due:
         trainer.advance()
-    slow, twin = copy.deepcopy(trainer.agent.slow_critic), copy.deepcopy(trainer)
+    slow, twin = copy.deepcopy(trainer.model.slow_critic), advanced([gym.make("CartPole-v1")], 20)
+    while not twin.update_due:
+        twin.advance()
     batch, slots, _ = twin.replay.sample(2, 4)
-    with running(twin.agent, twin.rng, "learn") as agent:
-        fresh = compute_losses(agent, batch, twin.settings).states
+    with twin.rng.active():
+        fresh = twin.model.losses(batch).states
     trainer.advance()
     for old, new, fast in zip(
-        *(net.parameters() for net in (slow, trainer.agent.slow_critic, trainer.agent.critic)), strict=True
+        *(net.parameters() for net in (slow, trainer.model.slow_critic, trainer.model.critic)), strict=True
     ):
         torch.testing.assert_close(new, 0.98 * old + 0.02 * fast)
-    assert not torch.equal(slow.out.weight, trainer.agent.slow_critic.out.weight)
+    assert not torch.equal(slow.out.weight, trainer.model.slow_critic.out.weight)
     np.testing.assert_array_equal(trainer.replay.arrays["state/deter"][slots][-1], fresh["deter"][-1].detach())
     assert not np.array_equal(trainer.replay.arrays["state/deter"][slots], twin.replay.arrays["state/deter"][slots])
 
@@ -78,9 +74,9 @@ def test_an_update_moves_the_slow_critic_and_writes_states_back():
 def test_an_update_with_nan_is_not_applied():
     trainer = advanced([gym.make("CartPole-v1")], 20)
     trainer.replay.arrays["obs/observation"][0, :30] = np.nan
-    trainer.owed = 100
-    before = copy.deepcopy([trainer.agent.state_dict(), vars(trainer.learner.optimizer)])
+    trainer.pending_replay_steps = 100
+    before = copy.deepcopy([trainer.model.state_dict(), trainer.learner.optimizer.state_dict()])
     with pytest.raises(FloatingPointError, match="at step 20.*loss/obs/observation"):
         trainer.advance()
-    after = [trainer.agent.state_dict(), vars(trainer.learner.optimizer)]
+    after = [trainer.model.state_dict(), trainer.learner.optimizer.state_dict()]
     torch.testing.assert_close(after, before, rtol=0, atol=0)

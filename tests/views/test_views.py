@@ -8,11 +8,11 @@ import torch
 from gymnasium.utils.env_checker import data_equivalence
 from PIL import Image
 from torch import nn
+from workbench.inference import take
 
 import workbench as wb
 from tests.common import nested_pendulum, same_weights, tiny, trained
 from workbench import views
-from workbench.inference import take
 
 KINDS = ["CartPole-v1", "Pendulum-v1", "ALE/Pong-v5", "Blackjack-v1", nested_pendulum]
 

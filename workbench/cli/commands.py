@@ -21,8 +21,8 @@ from workbench.cli.flags import COUNT, FOLDER, Count, Folder, Pairs, SettingFlag
 from workbench.cli.lab import open_lab
 from workbench.envs import resolve_name
 from workbench.experiment import Experiment
+from workbench.models.registry import PRESETS
 from workbench.studies import sweeps
-from workbench.training.settings import PRESETS
 
 Modules = Annotated[UseAppendAction[tuple[str, ...]], arg(name="import", metavar="MODULE")]
 _NO_DEFAULT = arg(help_behavior_hint="")

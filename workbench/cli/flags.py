@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from tyro.conf import UseAppendAction, arg
 from tyro.constructors import PrimitiveConstructorSpec
 
-from workbench.training.settings import Settings
+from workbench.settings import Settings
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 

@@ -1,80 +1,98 @@
-"""Stepping environments with the agent, into replay."""
+"""Stepping the environments with the model, into replay."""
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch
+from gymnasium.vector import VectorEnv
 
-from workbench.data.lane_runner import LaneRunner
 from workbench.data.replay import Replay
-from workbench.data.runner import EnvRunner, Game, Step
-from workbench.data.team_runner import TeamRunner
-from workbench.envs.lanes import Lane
-from workbench.envs.team import Team
-from workbench.models.agent import Agent, each
+from workbench.data.vectors import Record, Report
+from workbench.envs.wrappers import Values
+from workbench.models.base import each
+from workbench.models.nested import prefixed, under
+
+LONGEST_GAME = 27_000  # steps that a resumed run plays again, which is a whole game of Atari
 
 
 class Collector:
-    """In a round, the agent chooses actions for all streams in one batch, and their steps enter replay in turn.
+    """In a round, the model chooses all actions in one batch, and the `vector` of data/vectors.py takes one step.
 
-    The environments of a pool take their steps all at once, which changes nothing but the time.
+    Its rows then enter replay one at a time, so that updates and limits can fall between any two.
     """
 
-    def __init__(
-        self, envs: Sequence[gym.Env | Team], agent: Agent, replay: Replay, act: Callable[..., Any], seed: int
-    ) -> None:
-        """`act` is `Agent.act`, under the random stream of training."""
-        self.replay, self.act, self.seed = replay, act, seed
-        kind: Any = {Team: TeamRunner, Lane: LaneRunner}.get(type(envs[0]), EnvRunner)
-        self.runners: list[EnvRunner] = [kind(env, agent, index) for index, env in enumerate(envs)]
-        self.pool = self.runners[0].pool
-        self.chosen = self._asked = False  # this round's actions; and whether the pool has been given them
+    def __init__(self, vector: VectorEnv | None, replay: Replay, act: Callable[..., Any], statistics: Values) -> None:
+        """`act` is the model's, under the random stream of training. `statistics` are those of a new environment."""
+        self.vector, self.replay, self.act, model = vector, replay, act, replay.model
+        self.count, self.seed = model.settings.envs, model.settings.seed
+        self.players = replay.streams // self.count
         self.steps = 0  # of the environments
-        self.acted = 0  # agents, in the latest step
-        self.turn = 0  # the environment that steps next
-        self.state = each(agent.initial(replay.streams), torch.Tensor.detach)
-        self.actions = torch.zeros(replay.streams, agent.actions.width)
+        self.state = each(model.first_state(replay.streams), torch.Tensor.detach)
+        self.actions = torch.zeros(replay.streams, model.actions.width)
+        self.statistics = [statistics] * self.count  # of each environment's wrappers
+        self._acting = np.zeros((self.count, self.players), bool)
+        self.start_afresh()
 
-    def step(self) -> Game | None:
-        """One step of one environment; gives the game that it finished, if any.
+    def start_afresh(self) -> None:
+        """The episodes under way count as truncated, and the next step begins new ones."""
+        self.records = [Record()] * self.count
+        self.histories: list[list[np.ndarray]] = [[] for _ in range(self.count)]  # the actions of each game
+        self.turn, self.chosen = 0, False  # the row that enters next; whether `actions` are this round's
+        self._results: Any = None  # of this round's step
+        self._started = False  # whether the environments are where the records say
 
-        If anything raises, the episodes under way count as truncated, and the next call starts new ones.
-        """
-        self.prepare()
-        with self._explained():
-            runner = self.runners[self.turn]
-            self.acted = len(runner.acting)
-            self._add(runner.step(self.actions[runner.rows].numpy()))
-        self.steps += bool(self.acted)
-        self.turn = (self.turn + 1) % len(self.runners)
-        self.chosen = self._asked = self.turn > 0
-        return runner.game if runner.game.over else None
+    def step(self) -> tuple[int, dict[str, float] | None]:
+        """One step of one environment. Gives how many players acted, and the metrics of a game that it finished."""
+        self.play()
+        (steps, reports), row = self._results, self.turn
+        if len(self.histories[row]) <= LONGEST_GAME:
+            self.histories[row].append(self._actions()[row].copy())
+        self._enter(row, steps, reports[row])
+        acted = int((steps["present"][row] & ~steps["is_first"][row]).sum())
+        self.steps, self.turn = self.steps + bool(acted), (row + 1) % self.count
+        if not self.turn:
+            self.chosen, self._results = False, None
+        return acted, reports[row].metrics
 
-    def prepare(self) -> None:
+    def choose(self) -> None:
         """Choose the actions of this round, unless that is done."""
-        if self._asked:
-            return
-        with self._explained():
-            if self.runners[0].recorded_only:
+        with self._afresh_on_error():
+            if not self._started and self.records[0].seed is not None:
                 self._catch_up()
             if not self.chosen:
+                self._begin_episodes()
                 self._choose_actions()
-            for runner in self.runners[self.turn :] if self.pool else ():
-                runner.ask_step(self.actions[runner.rows].numpy())
-        self.chosen = self._asked = True
 
-    def step_ahead(self) -> None:
-        """Let a pool's environments take the steps that are prepared. `step` then only has to enter them."""
-        if self.pool and self._asked:
-            with self._explained():
-                self.pool.begin()
+    def play(self) -> None:
+        """Take the step of this round, unless that is done."""
+        if self._results is None:
+            self.choose()
+            with self._afresh_on_error():
+                self._results = self._results or self._step()
+
+    def state_dict(self) -> dict[str, Any]:
+        games = [{name: x for name, x in record._asdict().items() if name != "statistics"} for record in self.records]
+        state = {"turn": self.turn, "chosen": self.chosen, "games": games, "actions": self.actions}
+        for row, (record, history) in enumerate(zip(self.records, self.histories, strict=True)):
+            state |= prefixed(f"statistics/{row}", record.statistics) | {f"game/{row}": np.array(history, np.float32)}
+        return state | prefixed("state", self.state)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The environments catch up when they are first stepped."""
+        saved = under("state", state)
+        if each(saved, torch.Tensor.size) != each(self.state, torch.Tensor.size):  # type: ignore[arg-type]
+            raise ValueError(f"The saved states {list(saved)} do not fit the model's. Pass parts like the saved ones.")
+        self.state = {name: saved[name].to(self.replay.device) for name in self.state}
+        self.turn, self.chosen, self.actions = state["turn"], state["chosen"], state["actions"]
+        for row, game in enumerate(state["games"]):
+            self.records[row] = Record(statistics=arrays(under(f"statistics/{row}", state)), **game)
+            self.histories[row] = list(state[f"game/{row}"].numpy().reshape(-1, *self._actions().shape[1:]))
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _afresh_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
@@ -84,44 +102,74 @@ class Collector:
             error.add_note(f"Training stopped at step {self.steps}. The weights are good, and it can go on.")
             raise
 
-    def _choose_actions(self) -> None:
-        # The step count keeps a run that had to start afresh from repeating its first episodes.
-        seeds = {
-            runner: int(np.random.SeedSequence([self.seed, runner.index, self.steps]).generate_state(1)[0] >> 1)
-            for runner in self.runners
-            if not runner.in_episode
-        }
-        for runner, seed in seeds.items():
-            runner.ask_reset(seed)
-        for runner, seed in seeds.items():
-            self._add(runner.reset(seed))
-        newest = self.replay.newest()
-        is_first, packed = torch.from_numpy(self.replay.arrays["is_first"][newest]), self.replay.observations(newest)
-        self.state, actions = self.act(self.state, self.actions, packed, is_first, self.replay.masks(newest))
-        self.actions = actions.cpu()
-        acting = [stream for runner in self.runners for stream in runner.acting]
-        if len(acting) == self.replay.streams:
-            self.replay.store_states(newest, self.state)
-        elif acting:  # the batch keeps its shape, so the rows of absent agents mean nothing
-            self.replay.store_states((acting, newest[1][acting]), each(self.state, lambda x: x[acting]))
+    def _actions(self) -> np.ndarray:
+        return self.actions.numpy().reshape(self.count, self.players, -1)
 
-    def _add(self, steps: dict[int, Step]) -> None:
-        for stream, step in steps.items():
-            self.replay.add(stream, step)
+    def _reset(self, **keywords: Any) -> tuple[Any, Any]:
+        assert self.vector is not None
+        steps, infos = self.vector.reset(**keywords)
+        return steps, infos["report"]
+
+    def _step(self) -> tuple[Any, Any]:
+        assert self.vector is not None
+        steps, *_, infos = self.vector.step(self._actions())
+        return steps, infos["report"]
+
+    def _begin_episodes(self) -> None:
+        if not (ended := np.array([not record.in_episode for record in self.records])).any():
+            return
+        # The step count keeps a run that had to start afresh from repeating its first episodes.
+        sequences = (np.random.SeedSequence([self.seed, row, self.steps]) for row in range(self.count))
+        seeds = [int(one.generate_state(1)[0] >> 1) for one in sequences]
+        if self._started:
+            steps, reports = self._reset(seed=seeds, options={"reset_mask": ended})
+        else:
+            games: Any = [(Record(seed, None, x), []) for seed, x in zip(seeds, self.statistics, strict=True)]
+            steps, reports = self._reset(options={"games": games})
+        self._started = True
+        for row in np.flatnonzero(ended).tolist():
+            self._enter(row, steps, reports[row])
+
+    def _choose_actions(self) -> None:
+        replay, newest = self.replay, self.replay.newest()
+        is_first, packed = torch.from_numpy(replay.arrays["is_first"][newest]), replay.observations(newest)
+        self.state, actions = self.act(self.state, self.actions, packed, is_first, replay.masks(newest))
+        self.actions, self.chosen = actions.cpu(), True
+        replay.store_states(newest, self.state, self._acting.ravel())  # the rows of absent players mean nothing
+
+    def _enter(self, row: int, steps: dict[str, np.ndarray], report: Report) -> None:
+        for player in np.flatnonzero(steps["present"][row]).tolist():
+            self.replay.add(row * self.players + player, {name: field[row, player] for name, field in steps.items()})
+        self._acting[row] = steps["present"][row] & ~steps["is_last"][row]
+        self.records[row], self.statistics[row] = report.record, report.statistics
+        if not report.length:
+            self.histories[row] = []
 
     def _catch_up(self) -> None:
-        long = [runner.longest for runner in self.runners if len(runner.actions) > runner.longest]
-        if long or not all(runner.catch_up() for runner in self.runners):
+        self._started = max(map(len, self.histories)) <= LONGEST_GAME and self._repeat_games()
+        if not self._started:
             self.start_afresh()
-            cause = f"is over {long[0]:,} steps long" if long else self.runners[0].unrepeatable
             warnings.warn(
-                "The environment did not repeat the episode that was under way when this run was saved, since it "
-                f"{cause}. That episode ends as truncated, and a new one starts.",
-                stacklevel=7,
+                "The environment did not repeat the episode that was under way when this run was saved. It has "
+                "randomness or memory besides its np_random, or is a vector environment, or the game is over "
+                f"{LONGEST_GAME:,} steps long. That episode ends as truncated, and a new one starts.",
+                stacklevel=2,
             )
 
-    def start_afresh(self) -> None:
-        """The episodes under way count as truncated, and the next step begins new ones."""
-        self.turn, self.chosen, self._asked = 0, False, False
-        for runner in self.runners:
-            runner.forget()
+    def _repeat_games(self) -> bool:
+        """Says whether they went the same way. A round under way is played again from its start."""
+        games = [
+            (record._replace(in_episode=True), history[:-1]) if row < self.turn else (record, history)
+            for row, (record, history) in enumerate(zip(self.records, self.histories, strict=True))
+        ]
+        steps, reports = self._reset(options={"games": games})
+        self._acting = steps["present"] & ~steps["is_last"]
+        if self.turn and all(report.record.in_episode for report in reports):
+            self._results = self._step()
+            reports = [*self._results[1][: self.turn], *reports[self.turn :]]
+        pairs = zip(self.records, (report.record for report in reports), strict=True)
+        return all((old.checksum, old.in_episode) == (new.checksum, new.in_episode) for old, new in pairs)
+
+
+def arrays(tensors: Mapping[str, torch.Tensor]) -> Values:
+    return {name: value.numpy() for name, value in tensors.items()}

@@ -1,12 +1,13 @@
 """An episode as plain arrays."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import optree
 
 from workbench.models import nested
 
@@ -101,16 +102,6 @@ def take(space: gym.Space, arrays: Any, index: Any) -> Any:
     return nested.build(space, lambda path, _: nested.pick(arrays, path)[index])
 
 
-def lengths(nest: Any) -> Iterator[int]:
+def lengths(nest: Any) -> list[int]:
     """The length of each array in a nest."""
-    if isinstance(nest, dict | tuple):
-        for child in nest.values() if isinstance(nest, dict) else nest:
-            yield from lengths(child)
-    else:
-        yield len(nest) if nest.ndim else 0
-
-
-def checked_episode(value: Any) -> Episode:
-    if not isinstance(value, Episode):
-        raise TypeError(f"Expected an Episode, from record() or Episode(...), not {type(value).__name__}.")
-    return value
+    return [len(leaf) if leaf.ndim else 0 for leaf in optree.tree_leaves(nest)]

@@ -12,7 +12,7 @@ import numpy as np
 
 from workbench.data.episode import Episode
 from workbench.models import nested
-from workbench.models.agent import Agent
+from workbench.models.base import Model
 
 
 def is_dataset(data: Any) -> bool:
@@ -21,15 +21,15 @@ def is_dataset(data: Any) -> bool:
     return isinstance(data, str | os.PathLike) or (minari is not None and isinstance(data, minari.MinariDataset))
 
 
-def episodes(dataset: Any, agent: Agent) -> Iterator[Episode]:
+def episodes(dataset: Any, model: Model) -> Iterator[Episode]:
     if isinstance(dataset, str | os.PathLike):
         dataset = _open(dataset)
     for number, data in enumerate(dataset.iterate_episodes()):
         try:
             if not number:
-                _check_meaning("Observation", dataset.observation_space, agent.observations.space)
-                _check_meaning("Action", dataset.action_space, agent.actions.space)
-                _warn_of_jpeg(dataset, agent)
+                _check_meaning("Observation", dataset.observation_space, model.observations.space)
+                _check_meaning("Action", dataset.action_space, model.actions.space)
+                _warn_of_jpeg(dataset, model)
             if data.terminations[:-1].any() or data.truncations[:-1].any():
                 raise ValueError("It goes on after a termination or truncation.")
             yield Episode(data.observations, data.actions, data.rewards, bool(data.terminations[-1:].any()))
@@ -71,19 +71,19 @@ def _check_meaning(kind: str, theirs: gym.Space, ours: gym.Space) -> None:
             raise ValueError(f"{kind} key {name!r} is {other} in the dataset, but {leaf} here.")
 
 
-def _warn_of_jpeg(dataset: Any, agent: Agent) -> None:
-    """Minari takes any such array for a photograph. Its older versions have no switch for that."""
+def _warn_of_jpeg(dataset: Any, model: Model) -> None:
+    """Minari takes any such array for a photograph."""
     leaves = nested.leaves(dataset.observation_space, "observation")
     lossy = [
         name
         for name, (_, leaf) in leaves.items()
-        if name in agent.observations.shapes
+        if name in model.observations.shapes
         and isinstance(leaf, gym.spaces.Box)
         and (leaf.dtype, leaf.low.max(), leaf.high.min()) == (np.uint8, 0, 255)
         and len(leaf.shape) in (2, 3)
         and min(leaf.shape[:2]) >= 32
     ]
-    if lossy and getattr(dataset.storage, "jpeg_encoding", True):
+    if lossy and dataset.storage.jpeg_encoding:
         warnings.warn(
             f"Minari stored {lossy} as JPEG, so the values differ from those of the environment, which ruins a grid "
             "of ids. To keep them exact, record the dataset with jpeg_encoding=False.",

@@ -2,20 +2,19 @@
 
 import hashlib
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import optree
 
 from workbench.data import masks
 from workbench.data.episode import Episode, take
 from workbench.data.replay import Replay
-from workbench.data.runner import LAST_BIN, warn_of_huge_rewards
 from workbench.models import nested
 from workbench.models.actions import Actions
-from workbench.models.agent import Agent
-from workbench.models.rssm import State
+from workbench.models.base import Model, State
 
 Steps = dict[str, np.ndarray]  # fields of replay, time first
 
@@ -33,13 +32,13 @@ def add_episodes(
         if not isinstance(episode, Episode):
             raise TypeError(f"Episode {number} is a {type(episode).__name__}, not an Episode. Nothing was added.")
         try:
-            steps = _steps(replay.agent, episode)
+            steps = _steps(replay.model, episode)
         except ValueError as error:
             raise ValueError(f"Episode {number}: {str(error).rstrip('.')}. Nothing was added.") from None
         if (digest := _digest(steps)) in held:
             skipped += 1
             continue
-        steps |= _masks(replay.agent, episode)
+        steps |= _masks(replay.model, episode)
         sizes.append(len(episode) + 1)
         load[stream := _stream_for(replay, load, sizes[-1], length)] += sizes[-1]
         if load.max() < replay.capacity:  # past that, the rest is only counted
@@ -71,18 +70,18 @@ def _stream_for(replay: Replay, load: np.ndarray, size: int, length: int) -> int
     return int(np.lexsort(preferences)[0])
 
 
-def _steps(agent: Agent, episode: Episode) -> Steps:
+def _steps(model: Model, episode: Episode) -> Steps:
     if not (count := len(episode)):
         raise ValueError("It has no steps")
-    _check_keys("Observation", agent.observations.space, episode.observations)
-    _check_keys("Action", agent.actions.space, episode.actions)
-    for key in agent.observations.images:  # `pack` would clip them
+    _check_keys("Observation", model.observations.space, episode.observations)
+    _check_keys("Action", model.actions.space, episode.actions)
+    for key in model.observations.images:  # `pack` would clip them
         pixels, (low, high) = nested.pick(episode.observations, key.path), key.range
         slack = (high - low) / 100
         if pixels.dtype.kind not in "buif" or pixels.min() < low - slack or pixels.max() > high + slack:
             raise ValueError(f"Observation key {key.name!r}: it has values outside {low:g} to {high:g}")
-    packed = agent.observations.pack(episode.observations, batch=(count + 1,))
-    for name, (path, leaf) in nested.leaves(agent.actions.space, "action").items():
+    packed = model.observations.pack(episode.observations, batch=(count + 1,))
+    for name, (path, leaf) in nested.leaves(model.actions.space, "action").items():
         try:
             vectors = Actions(leaf).from_env(nested.pick(episode.actions, path))
             if vectors.shape[:-1] != (count,):
@@ -93,14 +92,12 @@ def _steps(agent: Agent, episode: Episode) -> Steps:
             raise ValueError(f"Action key {name!r}: {error}") from None
     if not (finite := np.abs(episode.rewards) <= np.finfo(np.float32).max).all():
         raise ValueError(f"The reward of step {finite.argmin()} is {episode.rewards[finite.argmin()]}")
-    if np.abs(episode.rewards).max() > LAST_BIN:
-        warn_of_huge_rewards()
     if episode.terminated is None:
         raise ValueError("Say how it ended: Episode(..., terminated=True), or False if it was only cut off")
     time = np.arange(count + 1)
     return {
         **{f"obs/{name}": value.numpy() for name, value in packed.items()},
-        "action": np.pad(agent.actions.from_env(episode.actions), [(1, 0), (0, 0)]),
+        "action": np.pad(model.actions.from_env(episode.actions), [(1, 0), (0, 0)]),
         "reward": np.pad(episode.rewards, (1, 0)).astype(np.float32),
         "is_first": time == 0,
         "is_last": time == count,
@@ -108,23 +105,16 @@ def _steps(agent: Agent, episode: Episode) -> Steps:
     }
 
 
-def _masks(agent: Agent, episode: Episode) -> Steps:
+def _masks(model: Model, episode: Episode) -> Steps:
     if not isinstance(episode.observations, dict) or masks.KEY not in episode.observations:
         return {}
-    steps = (take(agent.observations.space, episode.observations, step) for step in range(len(episode) + 1))
-    legal = [masks.legal_actions(agent.actions, observation) for observation in steps]
+    steps = (take(model.observations.space, episode.observations, step) for step in range(len(episode) + 1))
+    legal = [masks.legal_actions(model.actions, observation) for observation in steps]
     return {} if any(mask is None for mask in legal) else {"mask": np.array(legal)}
 
 
 def _check_keys(kind: str, space: gym.Space, values: Any) -> None:
-    def paths(nest: Any, path: nested.Path) -> Iterator[nested.Path]:
-        if not isinstance(nest, dict | tuple):
-            yield path
-            return
-        for key, child in nest.items() if isinstance(nest, dict) else enumerate(nest):
-            yield from paths(child, (*path, key))
-
-    leaves, found = nested.leaves(space, kind.lower()), list(paths(values, ()))
+    leaves, found = nested.leaves(space, kind.lower()), optree.tree_paths(values)
     expected = [path for path, _ in leaves.values()]
     if missing := [name for name, (path, _) in leaves.items() if path not in found]:
         raise ValueError(f"{kind} key {missing[0]!r} is missing. The space is {space}")

@@ -1,4 +1,4 @@
-"""Replay: one ring of steps per agent of each environment, with the latent state last computed for each step."""
+"""Replay: one ring of steps per player of each environment, with the latent state last computed for each step."""
 
 import math
 import mmap
@@ -6,37 +6,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
-from workbench.models.agent import Agent, each
-from workbench.models.observations import Packed
-from workbench.models.rssm import State
+from workbench.checks import check_memory
+from workbench.models.actions import Actions
+from workbench.models.base import Batch, Model, State, each
+from workbench.models.observations import Observations, Packed
 
 GIB = 2**30
 DEFAULT_BYTES, DEFAULT_STEPS = 4 * GIB, 5_000_000  # without `replay_size`, whichever is reached first
 RECENT_STEPS = 2**15  # in which `ending_share` looks for terminal steps
-
-
-class Batch(NamedTuple):
-    """B sequences of T steps. A step holds the action that led to it and the reward that came with it."""
-
-    observation: Packed
-    action: Tensor
-    reward: Tensor
-    is_first: Tensor
-    is_last: Tensor
-    is_terminal: Tensor
-    start: State  # (B, ...): the state before each sequence
-    tokens: Tensor | None = None  # (B, T, width), with gradient: the encoder's output, for losses of your own
-    blind: Tensor | None = None  # (B, T): the steps whose observation the dynamics does not get
-    recent: Any = None  # further steps, without observations, and the states that replay holds for them
-    mask: Tensor | None = None  # (B, T, actions): True for each legal choice of the next action
-
-    def at(self, steps: slice) -> "Batch":
-        """Only these steps of each sequence, and only the fields that returns are made from."""
-        return Batch._make((Packed(), *(x[:, steps] for x in self[1:6]), {}, None, None, None, None))
 
 
 Slots = tuple[Any, Any]  # an index into the arrays: (streams, positions)
@@ -48,33 +28,34 @@ class Drawn(NamedTuple):
     clock: int  # the replay's, at the time
 
 
+def step_fields(observations: Observations, actions: Actions) -> dict[str, tuple[tuple[int, ...], Any]]:
+    """The shape and dtype of each thing that an environment gives in a step."""
+    return {
+        **{
+            f"obs/{key.name}": (key.shape, np.uint8 if key.kind == "image" else np.float32) for key in observations.keys
+        },
+        "action": ((actions.width,), np.float32),
+        "reward": ((), np.float32),
+        **dict.fromkeys(["is_first", "is_last", "is_terminal"], ((), np.bool_)),
+    }
+
+
 class Replay:
     """`arrays` are (streams, capacity, ...). Step n of a stream, counted from its very first, is at n % capacity."""
 
-    def __init__(self, agent: Agent, streams: int, size: int | None, length: int, seed: int) -> None:
-        """It holds `size` steps in all, and must have room for a sequence of `length` in each stream."""
-        self.agent, self.streams, self.device = agent, streams, agent.device
-        self.keys = [key.name for key in agent.observations.keys]
-        states = self.state_fields(agent.initial(1), axes=1)
+    def __init__(self, model: Model, streams: int, seed: int) -> None:
+        self.model, self.streams, self.device = model, streams, model.device
+        size, length = model.settings.replay_size, model.settings.batch_length
+        states = self.state_fields(model.first_state(1), axes=1)
         self.states = list(states)
         self.rewritten = [*states, "is_last"]  # the fields that can change after a step is added
-        fields: dict[str, tuple[tuple[int, ...], Any]] = {
-            **{f"obs/{key.name}": (key.shape, np.uint8) for key in agent.observations.images},
-            **{f"obs/{key.name}": (key.shape, np.float32) for key in agent.observations.vectors},
-            "action": ((agent.actions.width,), np.float32),
-            "reward": ((), np.float32),
-            **dict.fromkeys(["is_first", "is_last", "is_terminal"], ((), np.bool_)),
-            **{name: (value.shape[1:], value.dtype) for name, value in states.items()},
-        }
+        fields = step_fields(model.observations, model.actions) | {k: (x.shape[1:], x.dtype) for k, x in states.items()}
         step_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in fields.values())
         steps = size or min(DEFAULT_STEPS, DEFAULT_BYTES // step_bytes)
         self.capacity = steps // self.streams
         self.nbytes = self.capacity * self.streams * step_bytes
-        if size and self.nbytes > (memory := psutil.virtual_memory().total):
-            raise MemoryError(
-                f"replay_size={steps:,} needs {self.nbytes / GIB:.1f} GiB and this machine has {memory / GIB:.1f} GiB. "
-                f"Lower it: {GIB // step_bytes:,} steps fit in each GiB."
-            )
+        if size:
+            check_memory(f"replay_size={steps:,}, of which {GIB // step_bytes:,} fit in each GiB,", self.nbytes)
         if self.capacity <= length:
             raise ValueError(
                 f"A replay of {steps:,} steps cannot hold a sequence of {length} for each of "
@@ -97,22 +78,28 @@ class Replay:
         return "mask" in self.arrays
 
     def expect_masks(self) -> None:
-        """Here and in the agent. The steps so far get a mask of zeros, which stands for none."""
+        """Here and in the model. The steps so far get a mask of zeros, which stands for none."""
         if not self.has_masks:
             self.arrays = self.arrays | {"mask": _zeros(self.arrays["action"].shape, np.bool_)}
-            self.agent.expect_masks()
+            self.model.expect_masks()
 
     def slots(self, first: np.ndarray, end: np.ndarray) -> Slots:
         """Steps first[s] up to end[s] of every stream s, one stream after the other."""
         steps = np.concatenate([np.arange(a, b) for a, b in zip(first, end, strict=True)])
         return np.repeat(np.arange(len(end)), end - first), steps % self.capacity
 
+    def latest(self, name: str) -> np.ndarray:
+        """One field of the recent steps."""
+        return self.arrays[name][
+            self.slots(np.maximum(self.oldest, self.added - RECENT_STEPS // self.streams), self.added)
+        ]
+
     def newest(self) -> Slots:
         return np.arange(len(self.added)), (self.added - 1) % self.capacity
 
     def add(self, stream: int, step: Mapping[str, Any]) -> None:
         """Copy one step in. A field that it lacks is zero; its latent state follows through `store_states`."""
-        if "mask" in step:
+        if np.any(step.get("mask")):
             self.expect_masks()
         if step["is_first"] and self.added[stream]:  # an episode that was cut short counts as truncated
             self._write((stream, (self.added[stream] - 1) % self.capacity), {"is_last": True})
@@ -144,9 +131,9 @@ class Replay:
 
     @torch.no_grad()
     def state_fields(self, states: State, axes: int) -> dict[str, np.ndarray]:
-        """States with that many leading `axes`, in the form that the dynamics wants them kept in."""
+        """States with that many leading `axes`, in the form that the model wants them kept in."""
         batch = next(iter(states.values())).shape[:axes]
-        rows = getattr(self.agent.rssm, "to_replay", dict)(each(states, lambda x: x.flatten(0, axes - 1)))
+        rows = self.model.to_replay(each(states, lambda x: x.flatten(0, axes - 1)))
         rows = each(rows, lambda x: x.float() if x.dtype == torch.bfloat16 else x)  # which NumPy lacks
         return {f"state/{name}": x.unflatten(0, batch).numpy(force=True) for name, x in rows.items()}
 
@@ -164,7 +151,7 @@ class Replay:
         self.store_states(drawn.slots, states, (self.written[drawn.slots] <= drawn.clock) & ~np.asarray(blind))
 
     def observations(self, slots: Slots) -> Packed:
-        return Packed({name: self._read(f"obs/{name}", slots) for name in self.keys})
+        return Packed({name: self._read(f"obs/{name}", slots) for name in self.model.observations.shapes})
 
     def masks(self, slots: Slots) -> Tensor | None:
         return self._read("mask", slots) if self.has_masks else None
@@ -182,7 +169,7 @@ class Replay:
         events = max(0, endings - round(size * event_share))
         for rows, rewards in (slice(endings, size), False), (slice(events, endings), True):
             if rows.start < rows.stop:
-                self._cover(streams[rows], starts[rows], lowest, length, rewards)
+                self._oversample_events(streams[rows], starts[rows], lowest, length, rewards)
         self.fresh = np.maximum(self.fresh, lowest)
         for row in range(size):
             stream = (self.added - self.fresh).argmax()
@@ -210,6 +197,19 @@ class Replay:
         states = self._states((streams.repeat(length), slots[1].ravel()))
         return self._steps(slots, Packed(), {}), each(states, lambda x: x.unflatten(0, (size, length)))
 
+    def state_dict(self) -> dict[str, Any]:
+        """All but the `arrays`, which are saved in increments."""
+        state = {"capacity": self.capacity, "added": self.added.tolist(), "fresh": self.fresh.tolist()}
+        state |= {"clock": self.clock, "random": self.random.bit_generator.state}
+        return state | ({"recorded": np.array(self.recorded)} if self.recorded else {})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["capacity"] != self.capacity:
+            raise ValueError(f"The saved replay holds {state['capacity']} steps a stream, not {self.capacity}.")
+        self.added, self.fresh, self.clock = np.array(state["added"]), np.array(state["fresh"]), state["clock"]
+        self.random.bit_generator.state = state["random"]
+        self.recorded = state["recorded"].tolist() if "recorded" in state else []
+
     def _uniform(self, size: int, length: int, lowest: np.ndarray, end: np.ndarray | None = None) -> Slots:
         """The streams and first steps of sequences."""
         counts = np.maximum((self.added if end is None else end) - length + 1 - lowest, 0)
@@ -219,13 +219,13 @@ class Replay:
 
     def _steps(self, slots: Slots, observation: Packed, start: State) -> Batch:
         steps = (self._read(name, slots) for name in ("action", "reward", "is_first", "is_last", "is_terminal"))
-        return Batch._make((observation, *steps, start, None, None, None, self.masks(slots)))
+        return Batch._make((observation, *steps, start, None, None, self.masks(slots), None))
 
     def _states(self, slots: Slots) -> State:
         stored = {name.removeprefix("state/"): self._read(name, slots) for name in self.states}
-        return getattr(self.agent.rssm, "from_replay", dict)(stored)
+        return self.model.from_replay(stored)
 
-    def _cover(self, streams: np.ndarray, starts: np.ndarray, lowest: np.ndarray, length: int, rewards: bool) -> None:
+    def _oversample_events(self, streams: Any, starts: Any, lowest: np.ndarray, length: int, rewards: bool) -> None:
         """Move these sequences to where each holds a recent terminal step, or with `rewards` a change of reward too."""
         first = np.maximum(lowest + length - 1, self.added - RECENT_STEPS // len(self.added)).clip(max=self.added)
         recent = self.slots(first, self.added)

@@ -13,7 +13,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from workbench.envs.interface import layers
+from workbench.envs.wrappers import layers
 
 PACKAGES = {"mujoco", "dm_control", "OpenGL", "glfw", "pyglet", "moderngl"}
 
@@ -44,7 +44,7 @@ class Thread:
         return result.result()
 
     def end(self, last: Callable[[], Any] = lambda: None) -> None:
-        if self._thread is threading.current_thread():  # the garbage collector may run anywhere
+        if self._thread is threading.current_thread():  # the garbage collector may run in any thread
             self._jobs.put((Future(), contextvars.copy_context(), last))
             self._jobs.put(None)
             return
@@ -107,35 +107,19 @@ def _at_exit(closing: Callable[[], Any]) -> None:
         closing()
 
 
-def made_on_thread(make: Callable[[], gym.Env], unlike: gym.Env | None = None) -> OwnThread:
-    thread = Thread()
-    try:
-        env = thread.call(make)
-        if unlike is not None and env.unwrapped is unlike.unwrapped:
-            raise ValueError("The env function returned the same environment twice.")
-        return OwnThread(env, thread)
-    except BaseException:
-        thread.end()
-        raise
-
-
 def close(env: gym.Env) -> None:
     free_viewers(env)
     env.close()
 
 
-def free_viewers(env: gym.Env) -> bool:
-    """Says whether it is of Gymnasium's MuJoCo, which makes a new viewer when it next draws.
-
-    Left to Gymnasium, a viewer's buffers are freed later in some other context, and GLFW is shut down for all.
-    """
+def free_viewers(env: gym.Env) -> None:
+    """Left to Gymnasium, MuJoCo's buffers are freed later in another context, and GLFW is shut down for all."""
     viewers = _viewers(env)
     while viewers:
         _, viewer = viewers.popitem()
         viewer.make_context_current()
         viewer.con.free()
         viewer.free()
-    return "mujoco_renderer" in vars(env.unwrapped)
 
 
 def _viewers(env: gym.Env) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""DreamerV3's networks. Nothing here touches an environment, a file or an optimiser."""
+"""The world models. Nothing here touches an environment, a file or an optimiser."""

@@ -1,85 +1,171 @@
-"""All of DreamerV3's networks in one module, and the loops that take its dynamics through time."""
+"""DreamerV3: its networks in one module, behind the interface of every model."""
 
 import copy
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from workbench.models import lookahead, parts, presets
 from workbench.models.actions import Actions
+from workbench.models.base import Batch, Losses, Model, Rate, State, Terms
 from workbench.models.decoders import Decoder
 from workbench.models.distributions import Joint
 from workbench.models.encoders import Encoder
-from workbench.models.heads import LEGAL_FROM, LegalHead
-from workbench.models.observations import Packed
+from workbench.models.heads import LEGAL_FROM, Actor, ContinueHead, LegalHead, TwoHotHead
+from workbench.models.losses import compute_losses
+from workbench.models.observations import Observations
 from workbench.models.rng import as_global
-from workbench.models.rssm import State
-from workbench.models.scaling import Scale
+from workbench.models.rssm import RSSM
+from workbench.settings import Settings
 
 
-class Agent(nn.Module):
-    """The world model (equation 1), and the actor and the critic (equation 4). `DreamerV3Catalog` builds one.
+class Agent(Model):
+    """The world model (equation 1), and the actor and the critic (equation 4).
 
-    `rssm` is the dynamics: the paper's, or your own. `own` names the parts that are yours. `legal` predicts
-    the action mask, and is None until the environment has given one.
+    `rssm` is the dynamics: the paper's, or your own. `legal` predicts the action mask, and is None until the
+    environment has given one.
     """
 
-    return_range: Tensor  # the running 5th and 95th percentiles of imagined returns; with `tries`, two deviations
+    presets = presets.PRESETS
+    loss_scales = {"rep": 0.1, "repval": 0.3}  # the β of equation 2, and of the critic on replay
+    task_statistics = ("return_range", "value_spreads")
+    action_weights = ("actor.heads", "rssm.core.from_action")
 
-    def __init__(
-        self,
-        actions: Actions,
-        *,
-        encoder: Encoder,
-        dynamics: nn.Module,
-        decoder: Decoder,
-        reward: nn.Module,
-        continues: nn.Module,
-        actor: nn.Module,
-        critic: nn.Module,
-        head_sizes: tuple[int, int],
-        extra_loss: nn.Module | None = None,
-        extra_reward: nn.Module | None = None,
-        own: tuple[str, ...] = (),
-    ) -> None:
-        super().__init__()
-        self.observations, self.actions, self.own = encoder.observations, actions, own
-        self.encoder = encoder
-        self.rssm: Any = dynamics
-        self.decoder, self.reward, self.continues = decoder, reward, continues
+    return_range: Tensor  # the running 5th and 95th percentiles of imagined returns
+    value_spreads: Tensor  # with `tries`: the running deviations of tried values and of real advantages
+
+    def __init__(self, observations: Observations, actions: Actions, settings: Settings, **own: parts.Factory) -> None:
+        """`own` makes the parts that are the user's."""
+        super().__init__(observations, actions, settings)
+        self.own, shapes = tuple(own), dict(observations.shapes)
+        offered: dict[str, Any] = {"sizes": settings, "actions": actions.width}
+
+        def made(name: str, *arguments: Any) -> Any:
+            return parts.build(name, own[name], arguments, offered)
+
+        # The order of making decides which of the seed's numbers each weight gets.
+        network = made("encoder", shapes) if "encoder" in own else self.make_encoder()
+        self.encoder = Encoder(observations, settings, network)
+        offered["tokens"] = tokens = self.encoder.width
+        self.rssm: Any = made("dynamics", tokens, actions.width) if "dynamics" in own else self.make_dynamics(tokens)
+        self.width = width = parts.check_dynamics("dynamics", self.rssm, tokens, actions.width, self.device)
+        network = made("decoder", shapes, width) if "decoder" in own else self.make_decoder()
+        self.decoder = Decoder(observations, width, settings, network)
+        actor = parts.OwnActor(made("actor", width, actions.width), actions) if "actor" in own else None
+        critic = parts.OwnCritic(made("critic", width)) if "critic" in own else None
+        actor, critic = actor or self.make_head(Actor, actions), critic or self.make_head(TwoHotHead, settings.layers)
+        extra_loss = made("extra_loss", width) if "extra_loss" in own else None
+        extra_reward = made("extra_reward", width, actions.width) if "extra_reward" in own else None
+
+        # The order of these is that of the optimiser's state in runs of format 1.
+        self.reward, self.continues = self.make_head(TwoHotHead), self.make_head(ContinueHead)
         self.actor, self.critic = actor, critic
         self.slow_critic = copy.deepcopy(critic).requires_grad_(False)
         self.extra_loss, self.extra_reward = extra_loss, extra_reward
         self.legal: LegalHead | None = None
-        self.head_sizes = head_sizes  # the features that a head reads, and its units
         self.register_buffer("return_range", torch.zeros(2))
+        if settings.tries:
+            self.register_buffer("value_spreads", torch.zeros(2))
+
+    # The networks, which a relative of DreamerV3 replaces.
+
+    def make_encoder(self) -> nn.Module | None:
+        """A network like a user's `encoder`, or None for the paper's."""
+        return None
+
+    def make_dynamics(self, tokens: int) -> nn.Module:
+        return RSSM(tokens, self.actions.width, self.settings)
+
+    def make_decoder(self) -> nn.Module | None:
+        return None
+
+    def make_head(self, kind: Any, *arguments: Any) -> Any:
+        return kind(self.head_width, self.settings, *arguments)
 
     @property
-    def device(self) -> torch.device:
-        return self.return_range.device
-
-    @property
-    def own_parts(self) -> list[nn.Module]:
-        return [getattr(self, "rssm" if name == "dynamics" else name) for name in self.own]
-
-    def calibrate(self, packed: Packed) -> None:
-        """Fix the units of each observation key from a sample of steps, where the architecture has a `gain`."""
-        for module in self.modules():
-            if isinstance(module, Scale):
-                module.calibrate(packed[module.name])
+    def head_width(self) -> int:
+        """How many of the features, counted from the end, the heads read."""
+        return self.width
 
     def expect_masks(self) -> None:
         """No space declares a mask that comes in `info`, so its head is added when the first one is seen."""
         if self.legal is None:
             with as_global(torch.Generator().manual_seed(0)):
-                self.legal = LegalHead(*self.head_sizes, self.actions.width).to(self.device)
+                self.legal = LegalHead(self.head_width, self.settings.units, self.actions.width).to(self.device)
+
+    @property
+    def has_masks(self) -> bool:
+        return self.legal is not None
+
+    def make_room_for(self, weights: Mapping[str, Tensor]) -> None:
+        if "legal.out.weight" in weights:
+            self.expect_masks()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *arguments: Any, **keywords: Any) -> Any:
-        if "legal.out.weight" in state_dict:
-            self.expect_masks()
-        return super().load_state_dict(state_dict, *arguments, **keywords)
+        """The saved agent may have met a mask, or have been trained with or without `tries`."""
+        self.make_room_for(state_dict)
+        state = {name: value for name, value in state_dict.items() if name != "value_spreads"}
+        if self.settings.tries:
+            state["value_spreads"] = state_dict.get("value_spreads", self.value_spreads)
+        return super().load_state_dict(state, *arguments, **keywords)
+
+    @classmethod
+    def adapt(
+        cls, preset: str, observations: Observations, actions: Actions, on_gpu: bool, given: Collection[str]
+    ) -> dict[str, Any]:
+        return presets.adapt_quick(observations, actions, on_gpu, given) if preset == "quick" else cls.presets[preset]
+
+    def describe(self) -> str:
+        return f"size {self.settings.size}"
+
+    @property
+    def own_parts(self) -> list[nn.Module]:
+        return [self if name == "model" else getattr(self, "rssm" if name == "dynamics" else name) for name in self.own]
+
+    # The dynamics.
+
+    def initial(self, rows: int) -> State:
+        return self.rssm.initial(rows)
+
+    def observe(self, state: State, action: Tensor, tokens: Tensor) -> tuple[State, Mapping[str, Tensor]]:
+        return self.rssm.observe(state, action, tokens)
+
+    def imagine(self, state: State, action: Tensor) -> State:
+        return self.rssm.imagine(state, action)
+
+    def features(self, state: State) -> Tensor:
+        return self.rssm.features(state)
+
+    def to_replay(self, state: State) -> State:
+        return getattr(self.rssm, "to_replay", dict)(state)
+
+    def from_replay(self, stored: State) -> State:
+        return getattr(self.rssm, "from_replay", dict)(stored)
+
+    def observe_or_imagine(self, state: State, action: Tensor, tokens: Tensor, blind: Tensor) -> tuple[State, Terms]:
+        return getattr(self.rssm, "observe_or_imagine", super().observe_or_imagine)(state, action, tokens, blind)
+
+    # The heads.
+
+    def predict_observation(self, features: Tensor) -> Any:
+        return self.decoder(features)
+
+    def predict_reward(self, features: Tensor) -> Tensor:
+        return self.reward(features).mean()
+
+    def predict_continue(self, features: Tensor) -> Tensor:
+        """The head has learnt that chance times the discount."""
+        discounted = self.continues(features).squeeze(-1).float().sigmoid()
+        return (discounted / max(self.settings.discount, 1e-6)).clamp(max=1)
+
+    def predict_value(self, features: Tensor) -> Tensor:
+        return self.critic(features).mean()
+
+    def predict_legal(self, features: Tensor) -> Tensor:
+        assert self.legal is not None
+        return self.legal(features) > 0
 
     def policy(self, features: Tensor, mask: Tensor | None = None, taken: Tensor | None = None) -> Joint:
         """The actor's distribution over the actions that `mask` allows, or else those that the model expects it to.
@@ -92,74 +178,35 @@ class Agent(nn.Module):
         policy = self.actor(features)
         return policy if mask is None else policy.masked(mask.to(self.device), taken)
 
-    def initial(self, rows: int) -> State:
-        return each(self.rssm.initial(rows), lambda value: value.to(self.device))
+    def choices(self, features: Tensor, mask: Tensor | None = None) -> Joint:
+        return self.policy(features, mask)
 
-    def features(self, states: State) -> Tensor:
-        """Of (B, T, ...) states."""
-        batch = next(iter(states.values())).shape[:2]
-        return self.rssm.features(each(states, lambda value: value.flatten(0, 1))).unflatten(0, batch)
+    # Learning.
 
-    def step(
-        self, state: State, action: Tensor, tokens: Tensor, is_first: Tensor, blind: Tensor | None = None
-    ) -> tuple[State, dict[str, Tensor]]:
-        """Take in an observation's tokens, and the action that led to it. An episode's first step has no past.
+    def sample(self, replay: Any) -> Any:
+        drawn = super().sample(replay)
+        if self.settings.tries:
+            drawn = drawn._replace(batch=drawn.batch._replace(extra=lookahead.sample_recent(replay, self.settings)))
+        return drawn
 
-        Rows that are `blind`, which the paper never has, imagine this step instead.
-        """
-        state, action = where(is_first, self.initial(len(is_first)), state), clipped(action) * ~is_first[:, None]
-        if blind is None:
-            return self.rssm.observe(state, action, tokens)
-        if "blind" in inspect.signature(self.rssm.observe).parameters:
-            return self.rssm.observe(state, action, tokens, blind=blind)
-        seen, losses = self.rssm.observe(dict(state), action, tokens)
-        return where(blind, self.rssm.imagine(state, action), seen), where(
-            blind, each(losses, torch.zeros_like), losses
-        )
+    def losses(self, batch: Batch) -> Losses:
+        return compute_losses(self, batch)
 
-    def observe(
-        self, state: State, actions: Tensor, tokens: Tensor, is_first: Tensor, blind: Tensor | None = None
-    ) -> tuple[State, State]:
-        """Follow B sequences of T steps from `state`. Gives the states and the dynamics' losses, all (B, T, ...)."""
-        states, losses = [], []
-        for step in zip(*(x.unbind(1) for x in (actions, tokens, is_first, blind) if x is not None), strict=True):
-            state, loss = self.step(state, *step)
-            states.append(state)
-            losses.append(loss)
-        return stacked(states), stacked(losses)
+    def total(self, terms: Terms) -> Tensor:
+        """A key whose scale is 0 was drawn from detached features, so its decoder goes on learning at no cost."""
+        unscaled = [
+            term.mean() for name, term in terms.items() if name.startswith("obs/") and not self.loss_scale(name)
+        ]
+        return super().total(terms) + sum(loss - loss.detach() for loss in unscaled)
 
-    def act(
-        self, state: State, action: Tensor, packed: Packed, is_first: Tensor, mask: Tensor | None = None
-    ) -> tuple[State, Tensor]:
-        """The state after one observation, and the actor's next action."""
-        state, _ = self.step(state, action.to(self.device), self.encoder(packed), is_first.to(self.device))
-        return state, self.policy(self.rssm.features(state), mask).sample()
+    def rates(self) -> dict[str, Rate]:
+        actor = {name for name, _ in self.actor.named_parameters("actor")}
+        share = self.settings.actor_lr_share
+        return {name: rate._replace(share=share) if name in actor else rate for name, rate in super().rates().items()}
 
-    def imagine(self, state: State, steps: int, actions: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Go on from `state` with no observations, under `actions` or else the actor's own.
-
-        Gives the features, (steps + 1, rows, width) with `state` first, and the (steps, rows, ...) actions between.
-        """
-        features, taken = [self.rssm.features(state)], []
-        for step in range(steps):
-            taken.append(self.policy(features[-1]).sample() if actions is None else actions[step])
-            state = self.rssm.imagine(dict(state), clipped(taken[-1]))
-            features.append(self.rssm.features(state))
-        return torch.stack(features), torch.stack(taken)
-
-
-def clipped(action: Tensor) -> Tensor:
-    """As the environment takes it: a normal sample can overshoot the bounds, which are ±1 here."""
-    return action.clamp(-1, 1)
-
-
-def each(state: State, function: Callable[[Tensor], Tensor]) -> State:
-    return {name: function(value) for name, value in state.items()}
-
-
-def where(rows: Tensor, chosen: State, other: State) -> State:
-    return {name: x.where(rows.view(-1, *[1] * (x.ndim - 1)), other[name]) for name, x in chosen.items()}
-
-
-def stacked(steps: list[State]) -> State:
-    return {name: torch.stack([step[name] for step in steps], 1) for name in steps[0]}
+    def after_update(self, applied: Tensor) -> None:
+        """The slow critic moves a little towards the critic."""
+        for fast, slow in zip(self.critic.parameters(), self.slow_critic.parameters(), strict=True):
+            slow.lerp_(fast, applied * self.settings.slow_rate)
+        for statistic, slow_statistic in zip(self.critic.buffers(), self.slow_critic.buffers(), strict=True):
+            slow_statistic.copy_(statistic)

@@ -7,18 +7,18 @@ from torch import Tensor, nn
 
 from workbench.models import parts
 from workbench.models.encoders import DEPTH_MULTIPLES, SHRINK, canvas
-from workbench.models.layers import BlockLinear, Layer, Linear, NormAct, UpsampleConv, mlp
+from workbench.models.layers import BlockLinear, Layer, Linear, NormAct, Output, UpsampleConv, mlp
 from workbench.models.observations import ImageKey, Observations, Packed, VectorKey
 from workbench.models.scaling import Scale
-from workbench.models.sizes import BLOCKS, Architecture
+from workbench.settings import BLOCKS, Settings
 
 
 class VectorDecoder(nn.Module):
-    def __init__(self, vectors: list[VectorKey], width: int, sizes: Architecture) -> None:
+    def __init__(self, vectors: list[VectorKey], width: int, sizes: Settings) -> None:
         super().__init__()
         self.deter = sizes.deter
         self.mlp = mlp(width, sizes.units, sizes.layers)
-        self.heads = nn.ModuleList(Linear(sizes.units, key.shape[0]) for key in vectors)
+        self.heads = nn.ModuleList(Output(sizes.units, key.shape[0]) for key in vectors)
 
     def forward(self, features: Tensor) -> list[Tensor]:
         hidden = self.mlp(features.roll(-self.deter, -1))  # the authors put the sample first here
@@ -31,7 +31,7 @@ class ConvDecoder(nn.Module):
     The features of another dynamics need not have those two parts, so all of them take the sample's path.
     """
 
-    def __init__(self, images: list[ImageKey], width: int, sizes: Architecture) -> None:
+    def __init__(self, images: list[ImageKey], width: int, sizes: Settings) -> None:
         super().__init__()
         rows, columns, channels = canvas(images)
         depths = [sizes.depth * multiple for multiple in reversed(DEPTH_MULTIPLES)]
@@ -47,6 +47,7 @@ class ConvDecoder(nn.Module):
         self.norm = NormAct(depths[0])
         self.stages = nn.Sequential(*(Layer(a, b, UpsampleConv) for a, b in zip(depths, depths[1:], strict=False)))
         self.out = UpsampleConv(depths[-1], channels)
+        self.out.muon_share = 0.0
 
     def forward(self, features: Tensor) -> list[Tensor]:
         deter, stoch = features.reshape(-1, features.shape[-1]).split(self.split, -1)
@@ -65,11 +66,11 @@ class ConvDecoder(nn.Module):
 class DenseDecoder(nn.Module):
     """One layer, then one linear map to all pixels of each image. It starts by drawing the mean frame."""
 
-    def __init__(self, images: list[ImageKey], width: int, sizes: Architecture) -> None:
+    def __init__(self, images: list[ImageKey], width: int, sizes: Settings) -> None:
         super().__init__()
         self.shapes = [key.shape for key in images]
         self.layer = Layer(width, sizes.units)
-        self.heads = nn.ModuleList(Linear(sizes.units, math.prod(shape), scale=0) for shape in self.shapes)
+        self.heads = nn.ModuleList(Output(sizes.units, math.prod(shape), scale=0) for shape in self.shapes)
 
     def forward(self, features: Tensor) -> list[Tensor]:
         hidden = self.layer(features)
@@ -82,7 +83,7 @@ class LinesDecoder(nn.Module):
     A small thing can be put anywhere by one such product, where a linear map needs a hidden unit for every place.
     """
 
-    def __init__(self, images: list[ImageKey], width: int, sizes: Architecture) -> None:
+    def __init__(self, images: list[ImageKey], width: int, sizes: Settings) -> None:
         super().__init__()
         self.shapes, self.products = [key.shape for key in images], 4 * sizes.depth
         self.layer = Layer(width, sizes.units)
@@ -108,7 +109,7 @@ IMAGE_DECODERS = {"conv": ConvDecoder, "dense": DenseDecoder, "lines": LinesDeco
 class Decoder(nn.Module):
     """Maps (..., features) to tensors with the observation's structure, shapes and units."""
 
-    def __init__(self, observations: Observations, width: int, sizes: Architecture, own: nn.Module | None = None):
+    def __init__(self, observations: Observations, width: int, sizes: Settings, own: nn.Module | None = None):
         super().__init__()
         self.observations, self.width = observations, width
         self.scales = nn.ModuleList(Scale(key, sizes.gain) for key in observations.keys)
@@ -116,12 +117,12 @@ class Decoder(nn.Module):
         self.vectors = VectorDecoder(vectors, width, sizes) if vectors and own is None else None
         self.images = IMAGE_DECODERS[sizes.image_net](images, width, sizes) if images and own is None else None
 
-    def forward(self, features: Tensor) -> Any:
-        return self.observations.unpack({scale.name: scale.inverse(out) for scale, out in self._outputs(features)})
-
-    def losses(self, features: Tensor, packed: Packed) -> dict[str, Tensor]:
-        """One loss per key and step."""
-        return {scale.name: scale.loss(out.float(), packed[scale.name]) for scale, out in self._outputs(features)}
+    def forward(self, features: Tensor, target: Packed | None = None) -> Any:
+        """With a `target`, it gives the loss of each key and step instead."""
+        outputs = self._outputs(features)
+        if target is not None:
+            return {scale.name: scale.loss(output.float(), target[scale.name]) for scale, output in outputs}
+        return self.observations.unpack({scale.name: scale.inverse(output) for scale, output in outputs})
 
     def _outputs(self, features: Tensor) -> list[tuple[Any, Tensor]]:
         if features.shape[-1] != self.width:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from workbench.models import rng
 
 UNIMIX = 0.01
+LARGEST_BIN = math.expm1(20)  # of the two-hot heads
 
 
 def symlog(x: Tensor) -> Tensor:
@@ -63,15 +64,10 @@ class TwoHot:
     """A distribution over fixed bins that stands for one number."""
 
     def __init__(self, logits: Tensor, bins: Tensor) -> None:
-        self.logits, self.bins, self.probs = logits, bins, logits.detach().softmax(-1)
+        self.logits, self.bins = logits, bins
 
     def mean(self) -> Tensor:
-        """Equation 10, without gradient. Mirrored bins are paired first, so uniform logits give exactly 0."""
-        half = len(self.bins) // 2
-        pairs = self.probs[..., :half].flip(-1).sub_(self.probs[..., half + 1 :])
-        return pairs.mul_(-self.bins[half + 1 :]).sum(-1)
-
-    def mean_with_gradient(self) -> Tensor:
+        """Equation 10. Mirrored bins are paired first, so uniform logits give exactly 0."""
         probs, half = self.logits.softmax(-1), len(self.bins) // 2
         return ((probs[..., half + 1 :] - probs[..., :half].flip(-1)) * self.bins[half + 1 :]).sum(-1)
 
@@ -81,10 +77,8 @@ class TwoHot:
         above = torch.searchsorted(self.bins, target).clamp(1, len(self.bins) - 1)
         below = above - 1
         share = ((target - self.bins[below]) / (self.bins[above] - self.bins[below])).clamp(0, 1)
-        return self.cross_entropy(torch.cat([below, above], -1), torch.cat([1 - share, share], -1))
-
-    def cross_entropy(self, index: Tensor, weights: Tensor) -> Tensor:
-        return -(weights * self.logits.log_softmax(-1).gather(-1, index)).sum(-1)
+        log_probs = self.logits.log_softmax(-1).gather(-1, torch.cat([below, above], -1))
+        return -(torch.cat([1 - share, share], -1) * log_probs).sum(-1)
 
 
 class Categorical:
@@ -157,6 +151,19 @@ class Joint:
     def __init__(self, parts: Sequence[Any]) -> None:
         self.parts = parts
 
+    @classmethod
+    def of(cls, result: Any, components: Sequence[tuple[bool, int]], batch: Sequence[int]) -> "Joint":
+        """From a user's torch distribution for each of the action's `components`: (is it discrete, width)."""
+        given = result if isinstance(result, list | tuple) else [result]
+        expected = [("categorical" if discrete else "continuous", (*batch, size)) for discrete, size in components]
+        if (found := [_kind_and_shape(one) for one in given]) != expected:
+            raise ValueError(
+                "Your actor must return a torch.distributions.Distribution for each part of the action, in a list if "
+                f"there are several. Expected {expected}, not {found}."
+            )
+        pairs = zip(given, components, strict=True)
+        return cls([Categorical(one.logits.float()) if discrete else Continuous(one) for one, (discrete, _) in pairs])
+
     def masked(self, legal: Tensor, taken: Tensor | None = None) -> "Joint":
         """`legal` is like an action, with True at each class that may be chosen. So may that of `taken`."""
         parts, end = [], 0
@@ -180,3 +187,20 @@ class Joint:
 
     def entropy(self) -> Tensor:
         return torch.stack([part.entropy() for part in self.parts]).sum(0)
+
+
+def uniform_policy(components: Sequence[tuple[bool, int]], features: Tensor) -> Joint:
+    """Random play, for each row of `features`."""
+    parts: list[Any] = []
+    for discrete, width in components:
+        one = features.new_ones(*features.shape[:-1], width)
+        parts.append(Categorical(one) if discrete else Continuous(torch.distributions.Uniform(-one, one, False)))
+    return Joint(parts)
+
+
+def _kind_and_shape(one: Any) -> tuple[str, Any]:
+    if isinstance(one, torch.distributions.Categorical | torch.distributions.OneHotCategorical):
+        return "categorical", tuple(one.param_shape)
+    if isinstance(one, torch.distributions.Distribution):
+        return "continuous", (*one.batch_shape, *one.event_shape)
+    return type(one).__name__, None

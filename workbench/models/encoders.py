@@ -11,7 +11,7 @@ from workbench.models import parts
 from workbench.models.layers import Layer, PoolConv, initial_weight, keep_magnitude, mlp
 from workbench.models.observations import ImageKey, Observations, Packed
 from workbench.models.scaling import Scale
-from workbench.models.sizes import Architecture
+from workbench.settings import Settings
 
 DEPTH_MULTIPLES = (2, 3, 4, 4)
 SHRINK = 2 ** len(DEPTH_MULTIPLES)
@@ -26,7 +26,7 @@ def canvas(images: list[ImageKey]) -> tuple[int, int, int]:
 class ConvEncoder(nn.Module):
     """The paper's image encoder: four stages of convolution and max-pool."""
 
-    def __init__(self, images: list[ImageKey], sizes: Architecture) -> None:
+    def __init__(self, images: list[ImageKey], sizes: Settings) -> None:
         super().__init__()
         self.canvas = height, width, channels = canvas(images)
         depths = [channels, *(sizes.depth * multiple for multiple in DEPTH_MULTIPLES)]
@@ -44,7 +44,7 @@ class ConvEncoder(nn.Module):
 class DenseEncoder(nn.Module):
     """One layer over all pixels: far quicker to learn on a fixed screen, and worse on one that scrolls."""
 
-    def __init__(self, images: list[ImageKey], sizes: Architecture) -> None:
+    def __init__(self, images: list[ImageKey], sizes: Settings) -> None:
         super().__init__()
         self.layer = Layer(sum(math.prod(key.shape) for key in images), sizes.units)
         self.width = sizes.units
@@ -56,7 +56,7 @@ class DenseEncoder(nn.Module):
 class LinesEncoder(nn.Module):
     """One layer over a few weighted sums along each row and each column, which tell where a small thing is."""
 
-    def __init__(self, images: list[ImageKey], sizes: Architecture) -> None:
+    def __init__(self, images: list[ImageKey], sizes: Settings) -> None:
         super().__init__()
         sums, sides = 2 * sizes.depth, [(key.shape[0], math.prod(key.shape[1:])) for key in images]
         self.down = nn.ParameterList(initial_weight((sums, height), height) for height, _ in sides)
@@ -78,7 +78,7 @@ IMAGE_ENCODERS: dict[str, Any] = {"conv": ConvEncoder, "dense": DenseEncoder, "l
 class Encoder(nn.Module):
     """Maps an observation, with any leading batch axes, to (..., width) tokens: the vectors', then the images'."""
 
-    def __init__(self, observations: Observations, sizes: Architecture, own: nn.Module | None = None) -> None:
+    def __init__(self, observations: Observations, sizes: Settings, own: nn.Module | None = None) -> None:
         super().__init__()
         self.observations = observations
         self.scales = nn.ModuleList(Scale(key, sizes.gain) for key in observations.keys)

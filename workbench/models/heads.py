@@ -4,8 +4,8 @@ from torch import Tensor, nn
 
 from workbench.models.actions import Actions
 from workbench.models.distributions import Categorical, Joint, Normal, TwoHot, two_hot_bins
-from workbench.models.layers import Layer, Linear, mlp
-from workbench.models.sizes import Architecture
+from workbench.models.layers import Layer, Output, mlp
+from workbench.settings import Settings
 
 ACTOR_SCALE = 0.01  # of the last map, so that the first policy is close to uniform
 LEGAL_FROM = -2.0  # a logit, about 12%: an action that is legal only now and then must still be learnt about
@@ -16,25 +16,21 @@ class TwoHotHead(nn.Module):
 
     bins: Tensor
 
-    def __init__(self, width: int, sizes: Architecture, layers: int = 1) -> None:
+    def __init__(self, width: int, sizes: Settings, layers: int = 1) -> None:
         super().__init__()
         self.mlp = mlp(width, sizes.units, layers)
-        self.out = Linear(sizes.units, sizes.bins, scale=0)
+        self.out = Output(sizes.units, sizes.bins, scale=0)
         self.register_buffer("bins", two_hot_bins(sizes.bins), persistent=False)
 
     def forward(self, features: Tensor) -> TwoHot:
         return TwoHot(self.out(self.mlp(features)).float(), self.bins)
 
 
-def critic_head(width: int, sizes: Architecture) -> TwoHotHead:
-    return TwoHotHead(width, sizes, sizes.layers)
-
-
 class ContinueHead(nn.Sequential):
     """The logit, (..., 1), of an episode going on."""
 
-    def __init__(self, width: int, sizes: Architecture) -> None:
-        super().__init__(Layer(width, sizes.units), Linear(sizes.units, 1))
+    def __init__(self, width: int, sizes: Settings) -> None:
+        super().__init__(Layer(width, sizes.units), Output(sizes.units, 1))
 
 
 class LegalHead(nn.Module):
@@ -42,7 +38,7 @@ class LegalHead(nn.Module):
 
     def __init__(self, width: int, units: int, actions: int) -> None:
         super().__init__()
-        self.width, self.layer, self.out = width, Layer(width, units), Linear(units, actions, scale=0)
+        self.width, self.layer, self.out = width, Layer(width, units), Output(units, actions, scale=0)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.out(self.layer(features[..., -self.width :])).float()
@@ -51,7 +47,7 @@ class LegalHead(nn.Module):
 class CategoricalHead(nn.Module):
     def __init__(self, units: int, width: int) -> None:
         super().__init__()
-        self.logits = Linear(units, width, ACTOR_SCALE)
+        self.logits = Output(units, width, ACTOR_SCALE)
 
     def forward(self, hidden: Tensor) -> Categorical:
         return Categorical(self.logits(hidden).float())
@@ -60,8 +56,8 @@ class CategoricalHead(nn.Module):
 class NormalHead(nn.Module):
     def __init__(self, units: int, width: int) -> None:
         super().__init__()
-        self.mean = Linear(units, width, ACTOR_SCALE)
-        self.deviation = Linear(units, width, ACTOR_SCALE)
+        self.mean = Output(units, width, ACTOR_SCALE)
+        self.deviation = Output(units, width, ACTOR_SCALE)
 
     def forward(self, hidden: Tensor) -> Normal:
         return Normal(self.mean(hidden).float().tanh(), 0.9 * (self.deviation(hidden).float() + 2).sigmoid() + 0.1)
@@ -70,7 +66,7 @@ class NormalHead(nn.Module):
 class Actor(nn.Module):
     """Gives a distribution over the agent's action vector, with one head per component."""
 
-    def __init__(self, width: int, actions: Actions, sizes: Architecture) -> None:
+    def __init__(self, width: int, sizes: Settings, actions: Actions) -> None:
         super().__init__()
         self.mlp = mlp(width, sizes.units, sizes.layers)
         self.heads = nn.ModuleList(

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from workbench.models.sizes import BLOCKS
+from workbench.checks import check_memory
+from workbench.settings import BLOCKS
 
 KERNEL = 5
 NORM_EPSILON = 1e-4
@@ -14,10 +15,13 @@ NORM_EPSILON = 1e-4
 
 def initial_weight(shape: tuple[int, ...], fan_in: int, scale: float = 1.0) -> nn.Parameter:
     """A normal cut at ±2. The factor 1.1368 restores the variance that the cut removes."""
+    check_memory(f"A layer of {' × '.join(f'{side:,}' for side in shape)} weights", 16 * math.prod(shape))
     return nn.Parameter(nn.init.trunc_normal_(torch.empty(shape)) * (scale * 1.1368 / math.sqrt(fan_in)))
 
 
 class Linear(nn.Module):
+    muon_share = 1.0
+
     def __init__(self, inputs: int, outputs: int, scale: float = 1.0) -> None:
         super().__init__()
         self.weight = initial_weight((outputs, inputs), inputs, scale)
@@ -25,6 +29,12 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
+
+
+class Output(Linear):
+    """A network's last map, which Muon leaves alone."""
+
+    muon_share = 0.0
 
 
 class BlockLinear(nn.Module):
@@ -50,27 +60,37 @@ class BlockLinear(nn.Module):
 class Conv(nn.Module):
     """A 5×5 convolution with same padding, of (frames, height, width, channels)."""
 
+    muon_share = 1.0
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.weight = initial_weight((outputs, inputs, KERNEL, KERNEL), inputs * KERNEL**2)
         self.bias = nn.Parameter(torch.zeros(outputs))
-
-    def convolve(self, x: Tensor) -> Tensor:
-        return F.conv2d(x, self.weight, self.bias, padding=KERNEL // 2)
 
 
 class PoolConv(Conv):
     """The convolution, then a 2×2 max-pool."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.max_pool2d(self.convolve(x.movedim(-1, 1)), 2).movedim(1, -1)
+        pooled = F.max_pool2d(F.conv2d(x.movedim(-1, 1), self.weight, padding=KERNEL // 2), 2)
+        return pooled.movedim(1, -1) + self.bias  # the same as before the pool, on a quarter of the values
 
 
 class UpsampleConv(Conv):
-    """Nearest-neighbour doubling, then the convolution."""
+    """Nearest-neighbour doubling, then the convolution.
+
+    A 5×5 window on the doubled image covers only 3×3 pixels of the original. So each of the four positions in a
+    doubled pixel gets a 3×3 kernel of summed taps, which gives the same result from 36% of the arithmetic.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.convolve(F.interpolate(x.movedim(-1, 1), scale_factor=2)).movedim(1, -1)
+        places = torch.arange(KERNEL, device=x.device)
+        source = ((places[:2, None, None] + places[:, None]) // 2 == places[:3]).float()  # (position, tap, pixel)
+        taps = torch.einsum("aiy,bjx->ijabyx", source, source).flatten(0, 1)
+        weight = torch.einsum("oct,tabyx->abocyx", self.weight.flatten(2), taps).flatten(0, 2)
+        positions = F.conv2d(x.movedim(-1, 1), weight, self.bias.repeat(4), padding=1).movedim(1, -1)
+        frames, height, width, _ = x.shape
+        return positions.unflatten(-1, (2, -1)).transpose(2, 3).reshape(frames, 2 * height, 2 * width, len(self.bias))
 
 
 class NormAct(nn.Module):

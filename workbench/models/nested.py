@@ -1,6 +1,6 @@
 """Walking the Dicts and Tuples of a space, and the values that follow its structure."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -47,3 +47,13 @@ def class_counts(space: gym.Space) -> list[int]:
     if isinstance(space, gym.spaces.Discrete):
         return [int(space.n)]
     return np.ravel(space.nvec).tolist() if isinstance(space, gym.spaces.MultiDiscrete) else []
+
+
+def prefixed(prefix: str, state: Mapping[str, Any]) -> dict[str, Any]:
+    """One object's saved state, as a part of its owner's."""
+    return {f"{prefix}/{name}": value for name, value in state.items()}
+
+
+def under(prefix: str, state: Mapping[str, Any]) -> dict[str, Any]:
+    """The way back from `prefixed`."""
+    return {name.removeprefix(f"{prefix}/"): value for name, value in state.items() if name.startswith(f"{prefix}/")}

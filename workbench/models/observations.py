@@ -19,6 +19,7 @@ from torch import Tensor
 from workbench.checks import check_names
 from workbench.models import nested
 from workbench.spaces import flatdim, flatten, unflatten
+from workbench.spaces.dict_layout import POLICY_OBS
 
 SMALLEST_FLOAT_IMAGE = 16  # a smaller grid of floats is more likely a table of features
 FLOAT_IMAGE_RANGES = [(0, 1), (-1, 1), (-0.5, 0.5), (0, 255)]
@@ -135,11 +136,27 @@ def _kind(space: gym.Space) -> str:
     return "vector"
 
 
+def team_key_kinds(space: gym.Space, given: Mapping[str, str]) -> dict[str, str]:
+    """A team's model reads what `flatten_obs_dict` joins, as plain numbers. Other keys are left out, unless `given`."""
+    try:
+        parts = POLICY_OBS.flat_leaves(space)
+    except (KeyError, TypeError, ValueError):  # it is not such a dict
+        return dict(given)
+    joined = [part.label for part in parts if part.slice.stop > part.slice.start]
+    if not joined or len(parts[0].space.shape or ()) != 1:  # with leading axes, it is several vectors
+        return dict(given)
+    leaves = nested.leaves(space, "observation")
+    if unread := [name for name in leaves if name not in (*joined, *POLICY_OBS.keys, *given, "action_mask")]:
+        advice = "Set key_kinds to 'vector' or 'image' to read one, or to 'ignore' to silence this"
+        warnings.warn(f"flatten_obs_dict leaves out the keys {unread}. {advice}.", stacklevel=4)
+    return {name: "vector" if name in joined else "ignore" for name in leaves} | dict(given)
+
+
 class Observations:
     """An observation space as the networks see it. `kinds` overrides the guess per key: image, vector or ignore."""
 
     def __init__(self, space: gym.Space, kinds: Mapping[str, str] | None = None) -> None:
-        self.space, kinds = space, kinds or {}
+        self.space, self.kinds = space, (kinds := kinds or {})
         self.images: list[ImageKey] = []
         self.vectors: list[VectorKey] = []
         self.ignored: list[str] = []
@@ -160,6 +177,10 @@ class Observations:
         self.shapes = {key.name: key.shape for key in self.keys}
         if not self.keys:
             raise ValueError(f"The observation space {space} has no Box or discrete key to learn from.")
+
+    def warn_of_unread(self) -> None:
+        if unread := [name for name in self.ignored if name not in self.kinds]:
+            warnings.warn(f"The agent leaves out observation keys that are not arrays: {unread}.", stacklevel=3)
 
     def pack(self, observation: Any, batch: tuple[int, ...] | None = None) -> Packed:
         """Check and pack an observation of arrays or tensors. Its leading axes must be `batch`, if that is given."""

@@ -1,7 +1,6 @@
-"""The parts that a user can supply, and the adapters that hold each to its contract (docs/models.md)."""
+"""The parts that a user can supply, and the checks that hold each to its contract (docs/models.md)."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from workbench.models.actions import Actions
-from workbench.models.distributions import Categorical, Continuous, Joint
+from workbench.models.base import State, each
+from workbench.models.distributions import Joint
+from workbench.models.rng import as_global
 
 Factory = Callable[..., nn.Module]
 Shapes = dict[str, tuple[int, ...]]
@@ -38,7 +39,7 @@ def build(name: str, factory: Factory, arguments: tuple[Any, ...], offered: Mapp
         raise TypeError(f"Your {name} is made as {name}({PARTS[name][0]}), but takes {signature}: {error}.") from None
     if not isinstance(module := factory(*arguments, **more), nn.Module):
         raise TypeError(f"{name} must make a torch.nn.Module, not {module!r}.")
-    return module.eval()  # the learner switches it to training mode only for an update
+    return module.eval()
 
 
 def described(value: Any) -> Any:
@@ -95,24 +96,7 @@ class OwnActor(nn.Module):
         self.own, self.components = own, actions.components
 
     def forward(self, features: Tensor) -> Joint:
-        result, batch = self.own(features), tuple(features.shape[:-1])
-        given = result if isinstance(result, list | tuple) else [result]
-        expected = [("categorical" if discrete else "continuous", (*batch, size)) for discrete, size in self.components]
-        if (found := [_kind_and_shape(one) for one in given]) != expected:
-            raise ValueError(
-                "Your actor must return a torch.distributions.Distribution for each part of the action, in a list if "
-                f"there are several. Expected {expected}, not {found}."
-            )
-        pairs = zip(given, self.components, strict=True)
-        return Joint([Categorical(one.logits.float()) if discrete else Continuous(one) for one, (discrete, _) in pairs])
-
-
-def _kind_and_shape(one: Any) -> tuple[str, Any]:
-    if isinstance(one, torch.distributions.Categorical | torch.distributions.OneHotCategorical):
-        return "categorical", tuple(one.param_shape)
-    if isinstance(one, torch.distributions.Distribution):
-        return "continuous", (*one.batch_shape, *one.event_shape)
-    return type(one).__name__, described(one)
+        return Joint.of(self.own(features), self.components, features.shape[:-1])
 
 
 class OwnCritic(nn.Module):
@@ -131,11 +115,7 @@ class OwnValue:
     def __init__(self, critic: Any, features: Tensor) -> None:
         self.critic, self.features, self.shape = critic, features, tuple(features.shape[:-1])
 
-    @torch.no_grad()
     def mean(self) -> Tensor:
-        return self.mean_with_gradient()
-
-    def mean_with_gradient(self) -> Tensor:
         return shaped("critic", self.critic(self.features), self.shape).float()
 
     def loss(self, *targets: Tensor) -> Tensor:
@@ -143,13 +123,53 @@ class OwnValue:
         return torch.stack(losses).sum(0)
 
 
-def warn_of_idle_hooks(agent: Any) -> None:
-    """Training calls other methods of these modules than `forward`, which alone runs a module's hooks."""
-    for name, module in {"agent": agent, "agent.rssm": agent.rssm, "agent.decoder": agent.decoder}.items():
-        if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
-            children = ", ".join(f"{name}.{child}" for child, _ in module.named_children())
-            warnings.warn(
-                f"Training does not call {name} itself, so a hook or a forward of yours there does not change it. "
-                f"Put that on one of its modules: {children}.",
-                stacklevel=1,
+@torch.no_grad()
+def check_dynamics(part: str, dynamics: Any, tokens: int, actions: int, device: torch.device) -> int:
+    """The width of the features, once `dynamics` has kept its contract on a few made-up steps."""
+    require(part, dynamics, "initial", "observe", "imagine", "features")
+    with as_global(torch.Generator(device).manual_seed(0)):
+        for rows in 3, 1:  # with one row, a squeeze() goes wrong
+            action, seen = (torch.randn(rows, width, device=device) for width in (actions, tokens))
+            width = _try(part, dynamics, action.tanh(), seen)
+    return width
+
+
+def _try(part: str, dynamics: Any, action: Tensor, tokens: Tensor) -> int:
+    rows = len(action)
+    initial = dynamics.initial(rows)
+    fits = isinstance(initial, dict) and all(isinstance(x, Tensor) and x.shape[:1] == (rows,) for x in initial.values())
+    if not fits or not initial or not all(isinstance(name, str) for name in initial):
+        raise ValueError(
+            f"Your {part}.initial must return a dict of named tensors shaped ({rows}, ...), not {described(initial)}."
+        )
+    before = each(initial, torch.clone)
+    result = dynamics.observe(dict(initial), action, tokens)
+    if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
+        found = [*map(described, result)] if isinstance(result, tuple | list) else described(result)
+        raise ValueError(f"Your {part}.observe must return a state and a dict of ({rows},) losses, not {found}.")
+    seen, losses = result
+    _check_state(f"{part}.observe", seen, initial, before)
+    shaped(f"{part}.observe, as its losses,", losses, dict.fromkeys(losses, (rows,)))
+    before = each(seen, torch.clone)
+    _check_state(f"{part}.imagine", dynamics.imagine(dict(seen), action), seen, before)
+
+    if hasattr(dynamics, "to_replay"):
+        require(part, dynamics, "from_replay")
+        back = shaped(f"{part}.from_replay", dynamics.from_replay(dynamics.to_replay(dict(seen))), described(seen))
+        if lost := [k for k in seen if not torch.allclose(back[k].float(), seen[k].float(), 0.02, 0.02)]:
+            raise ValueError(
+                f"Your {part}'s {lost[0]!r} does not survive to_replay and from_replay, so training would start from "
+                "wrong states. Override both; returning the state as it is will do."
             )
+    return row_vectors(f"{part}.features", dynamics.features(dict(seen)), rows).shape[-1]
+
+
+def _check_state(method: str, state: Any, given: State, before: State) -> None:
+    shaped(f"{method}, like initial,", state, described(given))
+    for name, value in given.items():
+        if state[name].dtype != value.dtype:
+            raise ValueError(
+                f"Your {method} must return {name!r} as {value.dtype}, like initial, not {state[name].dtype}."
+            )
+        if not torch.allclose(value, before[name], 0, 0, equal_nan=True):
+            raise ValueError(f"Your {method} changes {name!r} in place. Return a new tensor instead.")

@@ -1,60 +1,54 @@
 """Random streams. Training has one and each look has another, so neither disturbs the other."""
 
 import contextlib
-import functools
-import re
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch import Tensor, nn
 
 _thread = threading.local()
-_lending = threading.RLock()  # torch's global generator can stand for only one stream at a time
+_lock = threading.RLock()  # held by whichever thread runs a user's modules, or has borrowed the global generator
 
 
 class Rng:
-    """The package draws from `generator`. A user's parts call torch's own functions, which then draw from `lent`."""
+    """The package draws from `generator`. Random torch calls in a user's modules draw from `lent`."""
 
     def __init__(self, seed: int, device: torch.device | str = "cpu") -> None:
         self.generator = torch.Generator(device).manual_seed(seed)
         self.lent = torch.Generator(device).manual_seed(seed ^ 0x5BD1E995)
+        self._names = {self.generator.device.type: self.generator, f"lent/{self.lent.device.type}": self.lent}
 
     @contextlib.contextmanager
-    def active(self, lend: bool = False, recorded: bool = False) -> Iterator[None]:
-        """Make this the stream of the calling thread, and with `lend` that of torch's own functions too.
+    def active(self, own: Sequence[nn.Module] = (), training: bool = False, lend: bool = False) -> Iterator[None]:
+        """Make this the stream of the calling thread.
 
-        It is lent for one call at a time, so other threads go on undisturbed. Code that is `recorded` by a compiler
-        or a CUDA graph makes no such calls, and borrows it for the whole block.
+        The one rule for threads is that a user's `own` modules run in one thread at a time. For that long they are in
+        training or eval mode, and torch's global generator is `lent`. The package's modules need neither, unless a
+        compiler has them draw from the global generator too, for which there is `lend`.
         """
-        outer, _thread.generator = getattr(_thread, "generator", None), self.generator
-        try:
-            with as_global(self.lent) if recorded else _Lending(self.lent) if lend else contextlib.nullcontext():
-                yield
-        finally:
-            _thread.generator = outer
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, _thread, "generator", getattr(_thread, "generator", None))
+            _thread.generator = self.generator
+            if own or lend:
+                stack.enter_context(as_global(self.lent))
+            for module in own:
+                if module.training != training:
+                    stack.callback(module.train(training).train, not training)
+            yield
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {name: generator.get_state() for name, generator in self._names.items()}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """The streams of another kind of device do not fit, and these then start from the seed."""
+        for name in self._names.keys() & state.keys():
+            self._names[name].set_state(state[name])
 
 
-class _Lending(TorchFunctionMode):
-    def __init__(self, generator: torch.Generator) -> None:
-        super().__init__()
-        self.generator = generator
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if kwargs and kwargs.get("generator") is not None or not may_draw(getattr(function, "__name__", "")):
-            return function(*args, **(kwargs or {}))
-        with as_global(self.generator):
-            return function(*args, **(kwargs or {}))
-
-
-@functools.cache
-def may_draw(name: str) -> bool:
-    """Whether torch's function of this name may draw random numbers. A test checks that against torch's own tags."""
-    laws = "rand|normal|uniform|bernoulli|binomial|multinomial|poisson|exponential|geometric|cauchy|gamma|dirichlet"
-    users = "gumbel|dropout|rrelu|fractional|attention|lstm|gru|rnn|orthogonal|lowrank"
-    return bool(re.search(f"{laws}|{users}", name))
+def turn(own: Sequence[nn.Module]) -> contextlib.AbstractContextManager[object]:
+    """Keep a user's `own` modules for a whole game, which would otherwise wait for an update at every step."""
+    return _lock if own else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -65,7 +59,7 @@ def as_global(generator: torch.Generator) -> Iterator[None]:
         default = torch.cuda.default_generators[torch.cuda.current_device() if index is None else index]
     else:
         default = torch.default_generator
-    with _lending:
+    with _lock:
         before = default.get_state()
         try:
             default.set_state(generator.get_state())

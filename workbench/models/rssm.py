@@ -7,21 +7,22 @@
 A state is a dict: "deter" is h, and "stoch" is z as flattened one-hot samples. It is passed in and out, never kept.
 """
 
+from collections.abc import Mapping
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from workbench.models.base import Deferred, State
 from workbench.models.distributions import LatentProbs, kl, sample_latent
 from workbench.models.layers import BlockLinear, Layer, Linear, NormAct, keep_magnitude, mlp
-from workbench.models.sizes import Architecture
-
-State = dict[str, Tensor]
+from workbench.settings import Settings
 
 
 class Core(nn.Module):
     """The block-diagonal GRU: the previous state and an action to the next `deter`."""
 
-    def __init__(self, actions: int, sizes: Architecture) -> None:
+    def __init__(self, actions: int, sizes: Settings) -> None:
         super().__init__()
         self.from_deter = Layer(sizes.deter, sizes.hidden)
         self.from_stoch = Layer(sizes.stoch * sizes.classes, sizes.hidden)
@@ -41,7 +42,7 @@ class Core(nn.Module):
 
 
 class Posterior(nn.Module):
-    def __init__(self, tokens: int, sizes: Architecture) -> None:
+    def __init__(self, tokens: int, sizes: Settings) -> None:
         super().__init__()
         self.layer = Layer(sizes.deter + tokens, sizes.hidden)
         self.logits = Linear(sizes.hidden, sizes.stoch * sizes.classes)
@@ -54,7 +55,7 @@ class Posterior(nn.Module):
 class RSSM(nn.Module):
     """DreamerV3's dynamics. Its first four methods are all that a `dynamics=` of your own needs."""
 
-    def __init__(self, tokens: int, actions: int, sizes: Architecture) -> None:
+    def __init__(self, tokens: int, actions: int, sizes: Settings) -> None:
         super().__init__()
         self.sizes = sizes
         self.core = Core(actions, sizes)
@@ -69,11 +70,11 @@ class RSSM(nn.Module):
         zeros = next(self.parameters()).new_zeros
         return {"deter": zeros(rows, self.sizes.deter), "stoch": zeros(rows, self.sizes.stoch * self.sizes.classes)}
 
-    def observe(self, state: State, action: Tensor, tokens: Tensor) -> tuple[State, dict[str, Tensor]]:
+    def observe(self, state: State, action: Tensor, tokens: Tensor) -> tuple[State, Mapping[str, Tensor]]:
         """One step that sees an observation: the sample comes from the posterior."""
         deter = self.core(state["deter"], state["stoch"], action)
         posterior = self.posterior(deter, tokens)
-        return {"deter": deter, "stoch": sample_latent(posterior)}, self.losses(deter, posterior)
+        return {"deter": deter, "stoch": sample_latent(posterior)}, Deferred(self.losses, deter, posterior)
 
     def imagine(self, state: State, action: Tensor) -> State:
         """One step with no observation: the sample comes from the prior."""

@@ -6,12 +6,14 @@ a key is measured from its mean, in units of its deviation, and predicting that 
 """
 
 import math
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from workbench.models.distributions import symexp, symlog
-from workbench.models.observations import ImageKey, VectorKey
+from workbench.models.observations import ImageKey, Observations, Packed, VectorKey
 
 ROUNDING = 2**-22  # of a float32, as a share of its size. A value that varies by no more has not moved
 
@@ -49,10 +51,10 @@ class Scale(nn.Module):
             deviation = variance.mean().sqrt().clamp(min=1)
             reach = (variance + (mean - self.mean).square()).mean().sqrt()
         else:
-            variance, mean = _without_glitches(values.double())
+            variance, mean = _robust_moments(values.double())
             deviation = variance.sqrt().where(variance.sqrt() > ROUNDING * mean.abs() + 1e-37, 1)  # 1 marks a still one
             reach = (variance + (mean - self.mean).square()).sqrt()
-        new = self._woken(values) | torch.tensor(growth is None, device=values.device)
+        new = self._started_varying(values) | torch.tensor(growth is None, device=values.device)
         chosen = new | (reach > (growth or 0) * self.deviation)
         deviation = deviation.where(new, deviation.maximum(self.deviation))
         self.mean.copy_(mean.where(chosen, self.mean))
@@ -62,9 +64,9 @@ class Scale(nn.Module):
         """Whether an element of (steps, ...) values has begun to move, or is typically over `limit` once scaled."""
         scaled = self(values)
         size = scaled.norm() / scaled.numel() ** 0.5 if self.is_image else scaled.square().mean(0).sqrt()
-        return ((size > limit) | self._woken(values)).any()
+        return ((size > limit) | self._started_varying(values)).any()
 
-    def _woken(self, values: Tensor) -> Tensor | bool:
+    def _started_varying(self, values: Tensor) -> Tensor | bool:
         if self.is_image:
             return False
         return (self.deviation == 1) & ((values - self.mean).abs().amax(0) > 4 * ROUNDING * self.mean.abs())
@@ -87,19 +89,28 @@ class Scale(nn.Module):
             log_probs = torch.cat([logits.log_softmax(-1) for logits in output.split(self.classes, -1)], -1)
             return -(value * log_probs).sum(-1)
         predicted, real = self._squash(output).flatten(-self.rank), self(value).flatten(-self.rank)
-        return self.loss_scale * self.squared_error(predicted, real)
-
-    def squared_error(self, predicted: Tensor, real: Tensor) -> Tensor:
-        """Equation 8, which the authors' code does not halve."""
-        return (predicted - real).square().sum(-1)
+        squared_error = F.mse_loss(predicted, real, reduction="none").sum(-1)
+        return self.loss_scale * squared_error  # equation 8, which the authors' code does not halve
 
     def _squash(self, output: Tensor) -> Tensor:
         """The paper's images come through a sigmoid; here both they and their targets are shifted by -0.5."""
         return output.sigmoid() - 0.5 if self.is_image and not self.centred else output
 
 
-def _without_glitches(values: Tensor) -> tuple[Tensor, Tensor]:
-    """The variance and mean of each column. Where a hundredth of its values drown the rest, they are left out."""
+class FlatEncoder(nn.Module):
+    """The tokens of a model that brings no encoder: every key, scaled and flattened, side by side."""
+
+    def __init__(self, observations: Observations, gain: float | None) -> None:
+        super().__init__()
+        self.scales: Any = nn.ModuleList(Scale(key, gain) for key in observations.keys)
+        self.width = sum(map(math.prod, observations.shapes.values()))
+
+    def forward(self, packed: Packed) -> Tensor:
+        return torch.cat([scale(packed[scale.name]).flatten(-scale.rank) for scale in self.scales], -1)
+
+
+def _robust_moments(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The variance and mean of each column. If outliers dominate the variance, the top and bottom 1% are ignored."""
     ordered, tail = values.sort(0).values, len(values) // 100
     plain, tame = (torch.var_mean(x, 0, correction=0) for x in (values, ordered[tail : len(values) - tail]))
     glitched = (plain[0] > 100 * tame[0]) & (tame[0] > 0)

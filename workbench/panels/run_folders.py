@@ -14,11 +14,10 @@ import pandas as pd
 
 from workbench.envs import make_env
 from workbench.experiment import Experiment, Folder
-from workbench.models.catalog import ARCHITECTURE_FIELDS
 from workbench.models.observations import Observations
 from workbench.models.parts import PARTS
 from workbench.runs.folder import INDEX, RunFolder
-from workbench.training.settings import UNSAVED
+from workbench.settings import UNSAVED, WIDTHS
 
 RUNS = "runs"
 SCORED_GAMES = 10
@@ -79,7 +78,7 @@ class PanelRuns:
         with make_env(env, **{**(self.options.get("env_options") or {}), **pixels}) as made:
             if not Observations(made.observation_space, self.options.get("key_kinds") or {}).images:
                 return ["quick"]
-        return ["quick", "grid"] if self.options.keys() & {"size", *ARCHITECTURE_FIELDS, *PARTS} else ["grid", "quick"]
+        return ["quick", "grid"] if self.options.keys() & {"size", *WIDTHS, *PARTS} else ["grid", "quick"]
 
     def opened(self, env: str) -> dict[str, Experiment]:
         return {preset: exp for (name, preset), exp in self._opened.items() if name == env}

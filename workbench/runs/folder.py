@@ -14,7 +14,7 @@ import filelock
 
 from workbench.runs import migrations
 
-FORMAT = 2
+FORMAT = 3
 INDEX, DRAFT, LOCK, LABELS = "run.json", "run.json.new", "run.lock", "labels.json"
 _SECTIONS = {"number", "env", "settings", "parts", "spaces", "changes", "counters", "collector", "replay", "files"}
 _WITHOUT = {  # how to open a run without a file of this kind
@@ -172,8 +172,7 @@ class RunFolder:
             newer = index["format"] > FORMAT
             if not newer and (missing := _SECTIONS - index.keys()):
                 raise KeyError(*missing)
-            if index["format"] == 1:
-                index["env"] = migrations.env(index["env"])
+            index = migrations.index(index)
         except FileNotFoundError:
             return {}
         except (ValueError, LookupError, TypeError, AttributeError) as error:

@@ -2,40 +2,21 @@
 
 from typing import Any
 
-from torch import Tensor
-
-from workbench.models.agent import Agent
-from workbench.training.settings import Settings
+from torch import nn
 
 # Format 1's names for the state in replay. A run keeps such files after it is saved again, until they are replaced.
 STATE_FIELDS = {"deter": "state/deter", "stoch": "state/stoch"}
 
-# The presets of the version that wrote format 1, without their widths.
-_QUICK = dict(size="quick", bins=127, gain=100.0, envs=8, prefill=512, train_ratio=16.0, batch_size=16, batch_length=8)
-_QUICK |= dict(ending_share=0.25, return_lambda=1.0, horizon=30, imagine_last=2, free_nats=0.1, lr=3e-3, warmup=20)
-_QUICK |= dict(lr_decay=1000, actor_lr_share=0.4, slow_rate=0.1)
-_CONTINUOUS = dict(discount=0.99, return_lambda=0.95, horizon=15, imagine_last=4, entropy=1e-3)
-_IMAGES = dict(size="quick_pixels", image_net="lines", gain=2000.0, envs=2, prefill=1024, train_ratio=32.0, horizon=15)
-_IMAGES |= dict(free_nats=1.0, lr=4e-3)
-_OTHERS = {
-    "paper": {},
-    "atari100k": dict(train_ratio=256.0, replay_size=110_000),
-    "dmc_proprio": dict(size="1m", train_ratio=1024.0, envs=16),
-}
-_WIDTHS = "deter", "hidden", "stoch", "classes", "depth", "units", "layers"
 
-
-def call(settings: dict[str, Any], preset: str, has_images: bool, continuous: bool) -> dict[str, Any] | None:
-    """Format 1 does not record the call that made a run. This is the shortest one with `preset` that would have."""
-    variants: list[Any] = [_OTHERS[preset]] if preset in _OTHERS else []
-    if preset == "quick":
-        cpu: Any = _QUICK | (_CONTINUOUS if continuous else {}) | (_IMAGES if has_images else {})
-        variants = [cpu, cpu | dict(batch_size=64, train_ratio=4 * cpu["train_ratio"], imagine_last=None)]
-    given = [
-        [name for name, value in settings.items() if name not in _WIDTHS and value != getattr(then, name)]
-        for then in (Settings(**values) for values in variants)
-    ]
-    return {"preset": preset, "given": min(given, key=len)} if given else None
+def index(saved: dict[str, Any]) -> dict[str, Any]:
+    """The content of run.json."""
+    if saved["format"] < 2:
+        saved["env"] = env(saved["env"])
+    if saved["format"] < 3:
+        saved["counters"]["pending_replay_steps"] = saved["counters"].pop("owed")
+        if saved["collector"]:
+            saved["collector"].setdefault("chosen", saved["collector"]["turn"] > 0)
+    return saved
 
 
 def env(source: dict[str, Any]) -> dict[str, Any]:
@@ -47,18 +28,26 @@ def env(source: dict[str, Any]) -> dict[str, Any]:
     return source | {"options": options | {"render_kwargs": camera}}
 
 
-def state_tensors(tensors: dict[str, Tensor], version: int, agent: Agent) -> dict[str, Tensor]:
-    """Format 1 has each optimiser moment as one vector, over the trainable weights in the agent's order."""
-    if version > 1:
-        return tensors
+def call(settings: dict[str, Any], preset: str) -> dict[str, Any]:
+    """Format 1 does not record the call that made a run. Of its presets, only `quick` had a gain."""
+    was_quick = settings.get("gain") is not None
+    return {"preset": "quick" if was_quick else "paper" if preset == "quick" else preset, "given": []}
+
+
+def tensors(saved: dict[str, Any], index: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+    """The content of the state file."""
+    if index["format"] < 3 and index["settings"].get("tries"):  # one buffer served both ways of training the actor
+        saved["agent/value_spreads"] = saved["agent/return_range"].clone()
+        saved["agent/return_range"].zero_()
+    if index["format"] > 1:
+        return saved
     renamed = {f"collector/{old}": f"collector/{new}" for old, new in STATE_FIELDS.items()}
-    tensors = {renamed.get(name, name): value for name, value in tensors.items()}
-    weights = {name: weight for name, weight in agent.named_parameters() if weight.requires_grad}
+    saved = {renamed.get(name, name): value for name, value in saved.items()}
+    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     sizes = [weight.numel() for weight in weights.values()]
-    for moment in "optimizer/mean", "optimizer/square":
-        if moment in tensors:
-            if len(tensors[moment]) != sum(sizes):
-                raise ValueError("This run's trainable weights do not fit. Pass parts like the saved ones.")
-            for (name, weight), part in zip(weights.items(), tensors.pop(moment).split(sizes), strict=True):
-                tensors[f"{moment}/{name}"] = part.view_as(weight)
-    return tensors
+    for moment in saved.keys() & {"optimizer/mean", "optimizer/square"}:  # each was one vector, over all weights
+        if len(saved[moment]) != sum(sizes):
+            raise ValueError("This run's trainable weights do not fit. Pass parts like the saved ones.")
+        for (name, weight), part in zip(weights.items(), saved.pop(moment).split(sizes), strict=True):
+            saved[f"{moment}/{name}"] = part.view_as(weight)
+    return saved

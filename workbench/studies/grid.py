@@ -14,9 +14,10 @@ from typing import Any
 from workbench.checks import whole
 from workbench.envs import resolve_name
 from workbench.models.parts import PARTS
-from workbench.runs import checkpoints, opening
+from workbench.models.registry import resolve_settings
+from workbench.runs import identity
 from workbench.runs.folder import INDEX, RunFolder
-from workbench.training.settings import UNSAVED, Settings, resolve_settings
+from workbench.settings import UNSAVED, Settings
 
 MOST_RUNS = 10_000
 
@@ -34,14 +35,14 @@ class Run:
         options = dict(self.arguments.get("env_options") or {}) | ({"pixels": True} if self.arguments["pixels"] else {})
         env = {"name": self.env if isinstance(self.env, str) else None, "options": options}
         settings, parts = _settings(self.arguments, has_images, continuous), [p for p in PARTS if p in self.labels]
-        settings = opening.own_settings(index or {}, self.arguments["preset"], self.arguments, settings)
-        return checkpoints.describe_choices(env, settings, parts) | {"labels": self.labels}
+        settings = identity.settings_to_resume(index or {}, self.arguments["preset"], self.arguments, settings)
+        return identity.describe_choices(env, settings, parts) | {"labels": self.labels}
 
     def check_is_in(self, folder: RunFolder) -> None:
         folder.check_usable()
         if folder.index:
-            ours = self.described(*checkpoints.space_kinds(folder.index["spaces"]), folder.index)
-            checkpoints.check_same(ours, folder.index | {"labels": folder.labels() or self.labels}, folder)
+            ours = self.described(False, False, folder.index)
+            identity.check_same(ours, folder.index | {"labels": folder.labels() or self.labels}, folder)
 
 
 def plan(env: Any, grid: Mapping[str, Any], seeds: Iterable[int], folder: Path, fixed: dict[str, Any]) -> list[Run]:
@@ -90,7 +91,7 @@ def _run(title: str | None, env: Any, cell: dict[str, Any], seed: Any, root: Pat
         raise ValueError("pixels and env_options are for an environment given by name. Set them inside your function.")
     if not isinstance(arguments["pixels"], bool) or not isinstance(arguments.get("env_options") or {}, Mapping):
         raise TypeError("pixels must be True or False, and env_options a dict.")
-    checkpoints.saved_env({"options": arguments.get("env_options")})  # checks
+    identity.saved_env({"options": arguments.get("env_options")})  # checks
     labels = {"env": str(title) if title is not None else env if isinstance(env, str) else _title(env)}
     for name in PARTS:
         if (part := arguments.get(name)) is not None:
@@ -105,7 +106,7 @@ def _run(title: str | None, env: Any, cell: dict[str, Any], seed: Any, root: Pat
 
 def _settings(arguments: dict[str, Any], has_images: bool, continuous: bool) -> Settings:
     changes = {k: v for k, v in arguments.items() if k not in ("preset", "pixels", "env_options", *PARTS)}
-    return resolve_settings(arguments["preset"], changes, has_images, continuous, arguments.get("device") == "cuda")
+    return resolve_settings(arguments["preset"], changes)
 
 
 def _values(name: str, values: Any) -> list[Any]:

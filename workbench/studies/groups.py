@@ -11,9 +11,9 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.models.sizes import SIZES
+from workbench.models.presets import SIZES
 from workbench.runs.folder import INDEX, LABELS, RunFolder
-from workbench.training.settings import UNSAVED, Settings
+from workbench.settings import UNSAVED, Settings
 
 MOST_FOLDERS = 50_000
 MOST_IN_A_LABEL = 3

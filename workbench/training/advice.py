@@ -2,9 +2,11 @@
 
 import itertools
 import statistics
-from typing import Any
 
-from workbench.training.losses import loss_scale
+import numpy as np
+
+from workbench.models.distributions import LARGEST_BIN
+from workbench.models.scaling import Scale
 from workbench.training.trainer import Trainer
 
 EVERY = 100  # updates between two checks by `train`
@@ -22,19 +24,26 @@ def advice(trainer: Trainer) -> dict[str, str]:
             f"No game has finished in {each:,} steps, so there is no score yet; long games end sooner with fewer "
             "envs, and endless ones need a time limit, as in env_options={'max_episode_steps': 500}."
         )
+    rewards = np.abs(trainer.replay.latest("reward"), dtype=float)
+    if rewards.size and max(rewards.max(), rewards.mean() / max(1 - settings.discount, 1e-3)) > LARGEST_BIN:
+        found["rewards"] = (
+            f"The rewards, or their discounted sum, pass ±{LARGEST_BIN:.2g}, where the model's predictions stop; "
+            "divide them in the environment, for instance with gymnasium.wrappers.TransformReward."
+        )
     latest = list(itertools.islice((row for row in reversed(rows) if "loss" in row), 5))
     if not latest:
         return found
     first = next(row for row in rows if "loss" in row)
     now = {name: statistics.fmean(row.get(name, 0) for row in latest) for name in first}
-    if now["entropy"] < 0.1 * first["entropy"] > 0 and not _has_reward(trainer):
+    decided = "entropy" in first and now["entropy"] < 0.1 * first["entropy"] > 0
+    if decided and "extra_reward" not in first and not _has_reward(trainer):
         found["entropy"] = (
             f"The actor has stopped exploring (entropy {now['entropy']:.2f}, from {first['entropy']:.2f}) before any "
             f"reward was found; try entropy={10 * settings.entropy or 0.01:g}, a larger prefill, or an extra_reward."
         )
-    scales: Any = trainer.agent.decoder.scales
+    scales = [module for module in trainer.model.encoder.modules() if isinstance(module, Scale)]
     for scale in scales if trainer.updates >= settings.warmup + PATIENCE else ():
-        if (name := f"loss/obs/{scale.name}") in first and loss_scale(name[5:], settings):
+        if (name := f"loss/obs/{scale.name}") in first and trainer.model.loss_scale(name[5:]):
             untrained = first[name]
             if settings.gain and not scale.classes:
                 untrained = min(untrained, settings.gain * (1 if scale.is_image else SYMLOG_VARIANCE))
@@ -48,9 +57,6 @@ def advice(trainer: Trainer) -> dict[str, str]:
 
 
 def _has_reward(trainer: Trainer) -> bool:
-    """Whether anything in replay tells good from bad. A constant reward does so only if episodes can end."""
-    replay = trainer.replay
-    slots = replay.slots(replay.oldest, replay.added)
-    rewards = replay.arrays["reward"][slots][~replay.arrays["is_first"][slots]]
-    ends = replay.arrays["is_terminal"][slots].any()
-    return trainer.agent.extra_reward is not None or bool((rewards != rewards[:1]).any() or rewards.any() and ends)
+    """Whether any recent step tells good from bad. A constant reward does so only if episodes can end."""
+    rewards = trainer.replay.latest("reward")[~trainer.replay.latest("is_first")]
+    return bool((rewards != rewards[:1]).any() or rewards.any() and trainer.replay.latest("is_terminal").any())

@@ -1,13 +1,12 @@
 """Fitting each observation key's scale to the data, at the first update and whenever the data has outgrown it."""
 
 import warnings
-from typing import Any
 
 import numpy as np
 import torch
 
 from workbench.data.replay import Replay
-from workbench.models.agent import Agent
+from workbench.models.base import Model
 from workbench.models.observations import Packed
 from workbench.models.scaling import ROUNDING, Scale
 
@@ -19,21 +18,22 @@ SHARED_LIMIT, SHARED_EVERY = 1.5, 20  # where keys compete, a closer look every 
 
 
 @torch.no_grad()
-def keep_calibrated(agent: Agent, replay: Replay, batch: Packed, updates: int, rescale: bool) -> None:
+def keep_calibrated(model: Model, replay: Replay, batch: Packed, updates: int) -> None:
     """Call it before each update. It keeps no state but the scales, so a resumed run does the same."""
-    scales: Any = agent.encoder.scales
+    scales = [module for module in model.encoder.modules() if isinstance(module, Scale)]
     if not updates:
-        _warn_of_rounding(agent, sample := _sample(replay))
-        for scale in agent.modules():
+        _warn_of_rounding(model, sample := _sample(replay))
+        for scale in model.modules():
             if isinstance(scale, Scale) and not scale.calibrated:  # loaded weights come with their own
                 scale.calibrate(sample[scale.name])
-    if not rescale or not any(weight.requires_grad for weight in agent.encoder.parameters()):
+    learning = [weight.requires_grad for weight in model.encoder.parameters()]
+    if not model.settings.rescale or (learning and not any(learning)):
         return  # a frozen encoder could not follow
     limit = SHARED_LIMIT if len(scales) > 1 and updates % SHARED_EVERY == 0 else LIMIT
     steps = {name: values.flatten(0, 1) for name, values in batch.items()}
     if names := [s.name for s in scales if not s.classes and s.outgrown(steps[s.name], limit)]:
         sample = _sample(replay)
-        for scale in agent.modules():
+        for scale in model.modules():
             if isinstance(scale, Scale) and scale.name in names:
                 scale.calibrate(torch.cat([sample[scale.name], steps[scale.name]]), GROWTH)
 
@@ -44,9 +44,9 @@ def _sample(replay: Replay) -> Packed:
     return replay.observations((streams[spread], positions[spread]))
 
 
-def _warn_of_rounding(agent: Agent, sample: Packed) -> None:
+def _warn_of_rounding(model: Model, sample: Packed) -> None:
     """Such as a time stamp, whose changes are lost in the float32 that replay holds."""
-    for key in agent.observations.vectors:
+    for key in model.observations.vectors:
         variance, mean = torch.var_mean(sample[key.name].double(), 0, correction=0)
         lost = (variance.sqrt() < 4 * ROUNDING * mean.abs()) & ((variance > 0) | (mean.abs() > 1e5))
         if not key.classes and np.dtype(key.space.dtype).itemsize > 2 and lost.any() and mean[lost].abs().max() > 1e3:

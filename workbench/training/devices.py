@@ -1,14 +1,16 @@
-"""Where a run computes, and in which precision."""
+"""Where a run computes, in which precision, and how it gets its memory."""
 
-from collections.abc import Callable
+import ctypes
+import functools
+import os
+import platform
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar, cast
 
 import torch
 
 from workbench.checks import check_names
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # from glibc's malloc.h
 
 
 def choose_device(name: str) -> torch.device:
@@ -26,6 +28,20 @@ def autocast(precision: str, device: torch.device) -> AbstractContextManager[obj
     return torch.autocast(device.type, torch.bfloat16) if wanted else nullcontext()
 
 
-def compiled(function: Function, wanted: bool) -> Function:
-    """torch keeps what it has compiled, so asking again costs little."""
-    return cast(Function, torch.compile(function, dynamic=False)) if wanted else function
+def is_async_device(device: torch.device) -> bool:
+    """Then the host gathers the next batch and steps the environments while the device updates."""
+    return device.type == "cuda"
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Stop glibc from returning an update's temporaries to the system, only to fault them in again for the next.
+
+    This holds for the whole process; WORKBENCH_KEEP_MEMORY=0 turns it off. Blocks of 256 MiB or more, such as a large
+    replay, are still mapped on demand and returned when freed.
+    """
+    if platform.libc_ver()[0] == "glibc" and os.environ.get("WORKBENCH_KEEP_MEMORY") != "0":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_MMAP_THRESHOLD, 2**28)
+        libc.mallopt(_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_TOP_PAD, 2**26)  # a whole heap of a thread's arena, so that none is unmapped when it empties

@@ -1,34 +1,34 @@
 """Replaying a function as one CUDA graph, which spares the GPU from waiting on Python between its small kernels."""
 
 import contextlib
+import functools
 import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import optree
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from workbench.models.observations import Packed
 
 EAGER_CALLS = 3  # before the capture: libraries choose their kernels, and a compiler does its work
 _READS = {"item", "tolist", "numpy", "equal", "allclose", "__bool__", "__int__", "__float__", "__index__", "__array__"}
 _SHAPED_BY_VALUES = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"}
 
 
-def leaves(nest: Any) -> list[Any]:
-    if isinstance(nest, dict | tuple | list):
-        return [leaf for child in (nest.values() if isinstance(nest, dict) else nest) for leaf in leaves(child)]
-    return [nest]
+optree.register_pytree_node(  # so that a batch is a tree of tensors
+    Packed, lambda x: (x.values(), tuple(x)), lambda keys, x: Packed(zip(keys, x, strict=True)), namespace=__name__
+)
+leaves = functools.partial(optree.tree_leaves, namespace=__name__)
 
 
 def with_tensors(nest: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    """`nest`, of dicts and tuples, with `function` of each tensor in its place."""
-    if isinstance(nest, dict):
-        return type(nest)({key: with_tensors(child, function) for key, child in nest.items()})
-    if isinstance(nest, tuple):
-        return getattr(nest, "_make", tuple)(with_tensors(child, function) for child in nest)
-    return function(nest) if isinstance(nest, Tensor) else nest
+    """`nest`, with `function` of each tensor in its place."""
+    return optree.tree_map(lambda x: function(x) if isinstance(x, Tensor) else x, nest, namespace=__name__)
 
 
 class HostWatch(TorchFunctionMode):
@@ -70,33 +70,11 @@ def in_live_graph(weight: Tensor) -> bool:
     return edge(weight).node.metadata.pop("workbench", False)
 
 
-@contextlib.contextmanager
-def _fresh_streams(agent: torch.nn.Module) -> Iterator[bool]:
-    """Says whether a capture can go ahead.
-
-    A weight in a live autograd graph remembers the stream of the user's call that made it, which breaks a capture.
-    Newer PyTorch can be told to forget that (pytorch#180090). With an older one, the capture has to wait.
-    """
-    override = getattr(torch.autograd.graph, "set_override_stale_capture_stream", None)
-    held = any(in_live_graph(weight) for weight in agent.parameters() if weight.requires_grad)
-    with contextlib.ExitStack() as stack:
-        if held and override:
-            override(True)
-            stack.callback(override, False)
-        elif held:
-            warnings.warn(
-                "A tensor that you computed with exp.agent still has its gradient graph, so training runs eagerly, "
-                "which is slower. Delete or detach that tensor, or compute it under torch.no_grad().",
-                stacklevel=1,
-            )
-        yield not held or override is not None
-
-
 class CudaGraphed:
-    """`function(agent, *arguments)`, whose arguments and results are nests of tensors that keep their shapes.
+    """`function(model, *arguments)`, whose arguments and results are nests of tensors that keep their shapes.
 
     Every call has the effect of exactly one call of `function`. Its Python code stops running once it is captured,
-    so the capture is made anew for another agent, or when a weight is frozen or replaced. `generator` is the random
+    so the capture is made anew for another model, a new hook, or a frozen or replaced weight. `generator` is the random
     stream that it draws from.
     """
 
@@ -110,24 +88,22 @@ class CudaGraphed:
         self.graph: torch.cuda.CUDAGraph | None = None
         self.calls, self.failed = 0, False
 
-    def __call__(self, agent: torch.nn.Module, *arguments: Any) -> Any:
-        weights = [(weight.data_ptr(), weight.requires_grad) for weight in agent.parameters()]
-        assumed = agent, weights, CudaGraphed._failures
+    def __call__(self, model: torch.nn.Module, *arguments: Any) -> Any:
+        weights = [(weight.data_ptr(), weight.requires_grad) for weight in model.parameters()]
+        hooks = [(*module._forward_pre_hooks, *module._forward_hooks) for module in model.modules()]
+        assumed = model, weights, hooks, CudaGraphed._failures
         if assumed != self.assumed:
             self.assumed, self.graph, self.calls = assumed, None, 0
-            self.inputs = agent, *with_tensors(arguments, lambda x: torch.empty_like(x, device=self.device))
+            self.inputs = model, *with_tensors(arguments, lambda x: torch.empty_like(x, device=self.device))
         for kept, given in zip(leaves(self.inputs[1:]), leaves(arguments), strict=True):
-            if kept is not None:
-                kept.copy_(given, non_blocking=True)
+            kept.copy_(given, non_blocking=True)
         self.calls += 1
         with torch.cuda.device(self.device):
             if self.graph is None and not self.failed:
                 with self._preparing:
                     if self.calls <= EAGER_CALLS:
                         return self._rehearse()
-                    with _no_garbage_collection(), _fresh_streams(agent) as possible:
-                        if possible:
-                            self._capture()
+                    self._capture(model)
             if self.graph is None:
                 return self.function(*self.inputs)
             self.graph.replay()
@@ -148,13 +124,20 @@ class CudaGraphed:
             self._give_up(f"{watch.found[0]}() has to wait for the device")
         return outputs
 
-    def _capture(self) -> None:
+    def _capture(self, model: torch.nn.Module) -> None:
         """Records the kernels without running them. Other threads may go on using the device meanwhile."""
+        if any(in_live_graph(weight) for weight in model.parameters() if weight.requires_grad):  # pytorch#180090
+            return warnings.warn(
+                "A tensor that you computed with exp.agent still has its gradient graph, so training runs eagerly, "
+                "which is slower. Delete or detach that tensor, or compute it under torch.no_grad().",
+                stacklevel=1,
+            )
         graph = torch.cuda.CUDAGraph()
         graph.register_generator_state(self.generator)
         recording = torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local")
         try:
-            with torch.cuda.stream(self.stream), recording:  # the first restores the stream if the second cannot end
+            # The second restores the stream if the third cannot end.
+            with _no_garbage_collection(), torch.cuda.stream(self.stream), recording:
                 self.outputs = self.function(*self.inputs)
             self.graph = graph
         except RuntimeError as error:

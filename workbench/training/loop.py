@@ -1,7 +1,6 @@
-"""The loop behind `Experiment.train`: a budget, a progress bar, and a clean end on Ctrl-C."""
+"""The loop behind `Experiment.train`: a budget, a progress bar, one thread at a time, and a clean end on Ctrl-C."""
 
 import contextlib
-import math
 import signal
 import sys
 import threading
@@ -11,8 +10,42 @@ from typing import Any
 
 from tqdm import tqdm
 
-from workbench.checks import checked_number
 from workbench.training.trainer import Trainer
+
+
+class Turns:
+    """Only one thread at a time may train, save or otherwise change an experiment."""
+
+    def __init__(self) -> None:
+        self.stopping, self.closed = threading.Event(), False
+        self._busy = threading.RLock()
+        self._training: threading.Thread | None = None
+
+    @contextlib.contextmanager
+    def training(self, trainer: Trainer) -> Iterator[None]:
+        if self._training is not None:
+            raise RuntimeError("This experiment is training already. Press Stop, or call stop(), first.")
+        with self._busy:
+            self._training = threading.current_thread()
+            self.stopping.clear()
+            try:
+                with _deferred_interrupt(self.stopping, trainer):
+                    yield
+            finally:
+                self._training = None
+
+    def changing(self, why: str = "") -> contextlib.AbstractContextManager[object]:
+        """For the thread that trains, or for any while none does."""
+        if self._training not in (None, threading.current_thread()):
+            raise RuntimeError(
+                f"{why}This experiment is training in another thread. Press Stop, or call stop(), first."
+            )
+        return self._busy
+
+    def stop(self, wait: bool) -> None:
+        self.stopping.set()
+        with self._busy if wait else contextlib.nullcontext():
+            pass
 
 
 class Budget:
@@ -20,11 +53,7 @@ class Budget:
 
     def __init__(self, trainer: Trainer, **limits: float | None) -> None:
         self.trainer = trainer
-        self.limits = {
-            name: checked_number(name, limit, float if name == "seconds" else int, (0, math.inf))
-            for name, limit in limits.items()
-            if limit is not None
-        }
+        self.limits = {name: limit for name, limit in limits.items() if limit is not None}
         if not self.limits:
             raise ValueError("Say how much to train: train(seconds=60), train(steps=10_000) or train(updates=500).")
         self._start = self._totals()
@@ -45,7 +74,7 @@ def turns(budget: Budget, stopping: threading.Event, progress: bool) -> Iterator
     """Yield for as long as training should go on."""
     trainer = budget.trainer
     style = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-    title = f"Training on {trainer.agent.device}"
+    title = f"Training on {trainer.model.device}"
     in_notebook = type(sys.stderr).__module__.startswith("ipykernel")  # which paints stderr red, like an error
     stream = sys.stdout if in_notebook else sys.stderr
     with tqdm(total=1, desc=title, bar_format=style, file=stream, disable=not progress) as bar:
@@ -62,7 +91,7 @@ def turns(budget: Budget, stopping: threading.Event, progress: bool) -> Iterator
 
 
 @contextlib.contextmanager
-def deferred_interrupt(stopping: threading.Event, trainer: Trainer) -> Iterator[None]:
+def _deferred_interrupt(stopping: threading.Event, trainer: Trainer) -> Iterator[None]:
     """Make Ctrl-C set `stopping`, and raise it only after the block, so that no update is left half applied.
 
     A second Ctrl-C does not wait, for an environment that hangs, unless the weights are changing at that moment.

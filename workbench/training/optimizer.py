@@ -3,14 +3,18 @@
 In place of LaProp, a matrix can get Muon (Jordan et al., 2024), which the paper does not use.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
+from workbench.models.base import Rate, as_matrices
+from workbench.models.nested import prefixed, under
+from workbench.settings import Settings
+
 CLIP, SMALLEST_NORM = 0.3, 1e-3
 BETA_MEAN, BETA_SQUARE, EPSILON = 0.9, 0.999, 1e-20
-PATCH_PACE = 5.0
+MOST_DECAY = 8
 
 Named = Mapping[str, Tensor]
 
@@ -18,52 +22,55 @@ Named = Mapping[str, Tensor]
 class Optimizer:
     """It keeps two running moments for each weight, by name. A weight that it has not met starts them at zero."""
 
-    def __init__(self, device: torch.device, muon_share: float | None = None) -> None:
-        """With a `muon_share`, hidden matrices get Muon at that multiple of the rate."""
-        self.muon_share = muon_share
-        self.count = torch.zeros((), dtype=torch.int64, device=device)
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        self.settings, self.count = settings, torch.zeros((), dtype=torch.int64, device=device)
         self.means: dict[str, Tensor] = {}
         self.squares: dict[str, Tensor] = {}
 
+    def lr(self) -> Tensor:
+        """The learning rate rises linearly over `warmup` updates, and has halved after `lr_decay`."""
+        settings, count = self.settings, self.count
+        rate = settings.lr * ((count / settings.warmup).clamp(max=1) if settings.warmup else torch.ones_like(count))
+        if settings.lr_decay:
+            rate = rate / (1 + count / settings.lr_decay).clamp(max=MOST_DECAY)
+        return rate
+
     @torch.no_grad()
-    def step(self, weights: Named, gradients: Named, rate: Tensor, shares: Mapping[str, float], good: Tensor) -> None:
-        """A weight takes its share of the `rate`. Unless `good`, which stays on the device, nothing changes."""
-        limits = CLIP * norms(weights).clamp(min=SMALLEST_NORM)
-        shrinks = (limits / norms(gradients)).clamp(max=1)
+    def step(self, weights: Named, gradients: Named, rates: Mapping[str, Rate], good: Tensor) -> None:
+        """Unless `good`, which stays on the device, nothing changes."""
+        settings, lr = self.settings, good * self.lr()
+        muon = settings.muon_lr / settings.lr if settings.muon_lr and settings.lr else 0
+        shrinks = (CLIP * norms(weights.values()).clamp(min=SMALLEST_NORM) / norms(gradients.values())).clamp(max=1)
         to_square, to_mean = good * (1 - BETA_SQUARE), good * (1 - BETA_MEAN)
         square_bias, mean_bias = ((1 - beta ** (self.count.double() + 1)).float() for beta in (BETA_SQUARE, BETA_MEAN))
-        stride = good * rate / mean_bias
+        stride = lr / mean_bias
         for (name, weight), shrink in zip(weights.items(), shrinks, strict=True):
             if name not in self.means or self.means[name].shape != weight.shape:
                 self.means[name], self.squares[name] = torch.zeros_like(weight), torch.zeros_like(weight)
-            gradient = (gradients[name] * shrink).nan_to_num_()
-            if self.muon_share and (pace := muon_pace(name, weight)):
+            gradient, rate = (gradients[name] * shrink).nan_to_num_(), rates[name]
+            if muon and rate.muon_share:
                 nesterov = gradient.lerp(self.means[name].lerp_(gradient, to_mean), BETA_MEAN)
-                weight.addcmul_(orthogonal(nesterov), good * rate, value=-self.muon_share * pace * shares.get(name, 1))
+                weight.addcmul_(orthogonal(nesterov), lr, value=-muon * rate.muon_share * rate.share)
                 continue
             square = self.squares[name].lerp_(gradient * gradient, to_square)
             mean = self.means[name].lerp_(gradient / (square / square_bias).sqrt_().add_(EPSILON), to_mean)
-            weight.addcmul_(mean, stride, value=-shares.get(name, 1))
+            weight.addcmul_(mean, stride, value=-rate.share)
         self.count += good
 
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"count": self.count} | prefixed("mean", self.means) | prefixed("square", self.squares)
 
-def norms(tensors: Named) -> Tensor:
-    return torch.stack([torch.linalg.vector_norm(tensor) for tensor in tensors.values()])
-
-
-def muon_pace(name: str, weight: Tensor) -> float:
-    """0 for a bias, a narrow map such as that of an action, or a network's last map, which the package names so.
-
-    The exception is the map that draws the grid's patches. It starts at zero, and a ball is tens of deviations bright.
-    """
-    if "weight" not in name or weight.ndim < 2 or min(as_matrices(weight).shape[-2:]) < 16:
-        return 0
-    return PATCH_PACE if name == "decoder.own.out.weight" else not {"out", "heads", "gather"} & set(name.split("."))
+    def load_state_dict(self, state: Named) -> None:
+        """An empty state, such as a compact copy has, starts a new warm-up."""
+        self.count.fill_(state.get("count", 0))
+        self.means, self.squares = (
+            {name: value.to(self.count.device, copy=True) for name, value in under(moment, state).items()}
+            for moment in ("mean", "square")
+        )
 
 
-def as_matrices(weight: Tensor) -> Tensor:
-    """A block-linear map is a stack of matrices, and a convolution is one."""
-    return weight if weight.ndim == 3 else weight.flatten(1)[None]
+def norms(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.stack([torch.linalg.vector_norm(tensor) for tensor in tensors])
 
 
 def orthogonal(step: Tensor) -> Tensor:

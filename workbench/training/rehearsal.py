@@ -1,59 +1,84 @@
-"""Computing the losses once on made-up steps, so that a wrong part or loss name shows before any training."""
+"""Computing the losses once on made-up steps, so that a mistake or a lack of memory shows before any training."""
+
+import math
 
 import torch
 
-from workbench.checks import check_names
-from workbench.data.replay import Batch
-from workbench.models.agent import Agent, each
-from workbench.models.observations import Packed
+from workbench.checks import check_memory, check_names
+from workbench.data.replay import Replay
+from workbench.models.base import Losses, Model
+from workbench.models.parts import check_dynamics
 from workbench.models.rng import Rng
-from workbench.training.losses import compute_losses
-from workbench.training.settings import Settings
 
 
 @torch.enable_grad()
-def rehearse(agent: Agent, settings: Settings) -> None:
-    """The agent is left as it was, in eval mode, and no random stream moves."""
-    if not agent.own and not settings.loss_scales:
-        return
-    kept = [(buffer, buffer.clone()) for buffer in agent.buffers() if not torch.nn.parameter.is_lazy(buffer)]
-    with Rng(settings.seed, agent.device).active(lend=True):
-        try:
-            terms = compute_losses(agent, _made_up(agent, settings), settings.replace({"horizon": 2})).terms
-        except Exception as error:
-            error.add_note("This came from trying your parts on a made-up batch, before training.")
-            raise
+def rehearse(model: Model) -> None:
+    """The model is left as it was, and no random stream moves."""
+    settings = model.settings
+    rows = settings.batch_size if model.own else min(settings.batch_size, 2)  # a user's loss may count on the size
+    kept = [(buffer, buffer.clone()) for buffer in model.buffers() if not torch.nn.parameter.is_lazy(buffer)]
+    sizes: dict[int, int] = {}  # of what the backward pass would keep, by address
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    model.settings = settings.replace({"batch_size": rows, "replay_size": 2 * settings.batch_length + 1})
+    try:
+        with Rng(settings.seed, model.device).active(model.own_parts):
+            if "model" in model.own:
+                check_dynamics("model", model, model.encoder.width, model.actions.width, model.device)
+            batch = model.sample(_made_up(model)).batch
+            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+                losses = model.losses(batch)
+    except Exception as error:
+        error.add_note("This came from trying the model on a made-up batch, before training.")
+        raise
+    finally:
+        model.settings = settings
     for buffer, before in kept:
         buffer.detach().copy_(before)
-    for name, term in terms.items():
+    _check_losses(model, losses)
+
+    weights = {weight.untyped_storage().data_ptr(): weight.nbytes for weight in model.parameters()}
+    activations = sum(size for address, size in sizes.items() if address not in weights) * settings.batch_size / rows
+    what = ", ".join(f"{name}={getattr(settings, name)}" for name in ("size", "batch_size", "batch_length", "horizon"))
+    need = activations + 4 * sum(weights.values())  # with a gradient and two moments for each weight
+    check_memory(f"Training with {what}", need, model.device)
+
+
+def _check_losses(model: Model, losses: Losses) -> None:
+    if not any(term.requires_grad for term in losses.terms.values()):
+        raise ValueError("The model has no loss with a gradient. Return one from its method loss.")
+    for name, term in losses.terms.items():
         if name.partition("/")[0] in ("extra", "extra_reward") and not term.requires_grad:
             raise ValueError(f"Your loss {name!r} must be a tensor that has a gradient, not a constant.")
-    groups = [name[:at] for name in terms for at, letter in enumerate(name) if letter == "/"]
-    named = [name for name in settings.loss_scales if name != "mask"]  # which comes with the first action mask
-    check_names("loss in loss_scales", named, dict.fromkeys([*terms, *groups]))
+    groups = [name[:at] for name in losses.terms for at, letter in enumerate(name) if letter == "/"]
+    named = [name for name in model.settings.loss_scales if name != "mask"]  # which comes with the first action mask
+    check_names("loss in loss_scales", named, dict.fromkeys([*losses.terms, *groups]))
 
 
-def _made_up(agent: Agent, settings: Settings) -> Batch:
-    """Each sequence is a whole episode."""
-    shape, device = (settings.batch_size, settings.batch_length), agent.device
-    time = torch.arange(shape[1], device=device).expand(shape)
-    observation = Packed()
-    for key in agent.observations.images:
-        observation[key.name] = torch.randint(256, (*shape, *key.shape), dtype=torch.uint8, device=device)
-    for vector in agent.observations.vectors:
-        groups = [(True, count) for count in vector.classes] or [(False, vector.shape[0])]
-        observation[vector.name] = _vectors(shape, groups).to(device)
-    action, last = _vectors(shape, agent.actions.components).to(device), time == shape[1] - 1
-    start = each(agent.initial(shape[0]), torch.Tensor.detach)
-    batch = Batch(observation, action, last.float(), time == 0, last, last, start)
-    recent = batch, each(start, lambda x: torch.stack([x] * shape[1], 1))
-    return batch._replace(blind=last if settings.blind_share else None, recent=recent)
+def _made_up(model: Model) -> Replay:
+    """Two episodes of `batch_length` steps."""
+    replay, length = Replay(model, 1, 0), model.settings.batch_length
+    time = torch.arange(2 * length)
+    steps = {"action": _vectors(time, model.actions.components), "is_first": time % length == 0}
+    steps |= dict.fromkeys(["reward", "is_last", "is_terminal"], time % length == length - 1)
+    for image in model.observations.images:
+        steps[f"obs/{image.name}"] = (127 + 127 * _vectors(time, [(False, math.prod(image.shape))])).view(
+            -1, *image.shape
+        )
+    for key in model.observations.vectors:
+        steps[f"obs/{key.name}"] = _vectors(time, [(True, count) for count in key.classes] or [(False, key.shape[0])])
+    fields = {name: x.numpy() for name, x in steps.items()} | replay.state_fields(model.first_state(len(time)), axes=1)
+    replay.insert([(0, fields, 0)])
+    return replay
 
 
-def _vectors(shape: tuple[int, int], groups: list[tuple[bool, int]]) -> torch.Tensor:
+def _vectors(time: torch.Tensor, groups: list[tuple[bool, int]]) -> torch.Tensor:
     """One-hot groups and values between -1 and 1, side by side."""
-    steps, parts = torch.arange(shape[0] * shape[1]).view(*shape, 1), []
+    parts = []
     for discrete, width in groups:
-        places = steps + torch.arange(width)
+        places = time[:, None] + torch.arange(width)
         parts.append((places % width == 0).float() if discrete else places.sin())
     return torch.cat(parts, -1)

@@ -4,70 +4,53 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch
+from gymnasium.vector import VectorEnv
 
-from workbench.data.collector import Collector
+from workbench.data.collector import Collector, arrays
 from workbench.data.replay import Drawn, Replay
-from workbench.envs.lanes import Lane
-from workbench.envs.proxy import Pool, proxies
-from workbench.envs.team import Team
-from workbench.models.agent import Agent
-from workbench.models.catalog import DreamerV3Catalog
-from workbench.models.parts import Factory, warn_of_idle_hooks
-from workbench.models.rng import Rng, as_global
-from workbench.models.rssm import State
-from workbench.models.running import running
+from workbench.envs.wrappers import Values
+from workbench.models.base import Model, State
+from workbench.models.nested import prefixed, under
+from workbench.models.rng import Rng
 from workbench.training.calibration import keep_calibrated
-from workbench.training.devices import choose_device
+from workbench.training.devices import is_async_device, keep_freed_memory
 from workbench.training.graphs import CudaGraphed
 from workbench.training.learner import Learner, Result
-from workbench.training.lookahead import RECENT_STEPS, recent_shape
-from workbench.training.memory import keep_freed_memory
-from workbench.training.rehearsal import rehearse
-from workbench.training.settings import Settings
+
+COUNTERS = ("updates", "seconds", "pending_replay_steps")
+
+
+def seeds(seed: int) -> list[int]:
+    """Of the first weights, of the model's sampling, and of replay's."""
+    return np.random.SeedSequence(seed).generate_state(3).tolist()
 
 
 class Trainer:
-    def __init__(self, envs: Sequence[gym.Env | Team], settings: Settings, **parts: Factory) -> None:
-        """`parts` are the user's own, for `DreamerV3Catalog.build_agent`."""
-        self.settings = settings
-        self.team = envs[0] if isinstance(envs[0], Team) else None  # for its names and spaces
-        device = choose_device(settings.device)
-        weight_seed, sample_seed, replay_seed = np.random.SeedSequence(settings.seed).generate_state(3).tolist()
-        catalog = DreamerV3Catalog(envs[0].observation_space, envs[0].action_space, settings.model_config())
-        with as_global(torch.Generator().manual_seed(weight_seed)):
-            self.agent = catalog.build_agent("torch", **parts).to(device)
-        self.rng, self.learner = Rng(sample_seed, device), Learner(settings, device)
-        streams = settings.envs * (len(self.team.names) if self.team else 1)
+    def __init__(self, model: Model, vector: VectorEnv | None, players: int, statistics: Values) -> None:
+        """Each row of the `vector` has that many `players`. Without one, only what replay holds can be learnt."""
+        self.model, self.settings, device = model, model.settings, model.device
+        _, sample_seed, replay_seed = seeds(self.settings.seed)
+        self.rng, self.learner = Rng(sample_seed, device), Learner(model)
         self.learn: Callable[..., Result] = self.learner.update
-        act: Callable[..., tuple[State, torch.Tensor]] = _act
-        self.graphed = device.type == "cuda" and settings.graphs
+        self.act: Callable[..., tuple[State, torch.Tensor]] = _act
+        self.graphed = device.type == "cuda" and self.settings.graphs
         if self.graphed:
-            self.learn, act = (CudaGraphed(function, self.rng.generator) for function in (self.learn, act))
-        self.act = act
-        self.draws_ahead = works_beside_host(device)
-        if self.draws_ahead and not settings.env_workers and not isinstance(envs[0], Lane):
-            envs = proxies(Pool(envs), envs)
+            self.learn, self.act = (CudaGraphed(function, self.rng.generator) for function in (self.learn, self.act))
+        self.draws_ahead = is_async_device(device)
         # Not a method: that would be a reference cycle, and a dropped experiment would keep its memory for long.
-        choose = functools.partial(_choose, act, self.agent, self.rng, self.graphed and bool(self.agent.own))
-        with running(self.agent, Rng(settings.seed, device), "look"):  # an initial state may be random
-            self.replay = Replay(self.agent, streams, settings.replay_size, settings.batch_length, replay_seed)
-            self.collector = Collector(envs, self.agent, self.replay, choose, settings.seed)
-        rehearse(self.agent, settings)
+        choose = functools.partial(_choose, self.act, model, self.rng)
+        with Rng(self.settings.seed, device).active(model.own_parts):  # an initial state may be random
+            self.replay = Replay(model, self.settings.envs * players, replay_seed)
+            self.collector = Collector(vector, self.replay, choose, statistics)
         self.drawn: Drawn | None = None
-        self.updates = 0
-        self.seconds = 0.0
-        self.owed = 0.0  # replayed steps that `train_ratio` asks for and no update has covered yet
+        self.updates, self.seconds = 0, 0.0
+        self.pending_replay_steps = 0.0  # that `train_ratio` asks for and no update has covered yet
         self.rows: list[dict[str, Any]] = []  # the metrics
-        self.call: dict[str, Any] | None = None  # the "preset", and the names of the settings "given" beside it
-        self.changes: list[dict[str, Any]] = []  # to the settings, as the run was loaded again
-        self.kept: dict[int, bytes | None] = {}  # snapshots by update; None once the run's folder holds one
-        self.began_from: str | None = None  # what `init` took
         self._unlogged: list[dict[str, float]] = []
 
     @property
@@ -76,7 +59,7 @@ class Trainer:
 
     @property
     def update_due(self) -> bool:
-        return self.owed >= self.settings.batch_size * self.settings.batch_length and self._ready
+        return self.pending_replay_steps >= self.settings.batch_size * self.settings.batch_length and self._ready
 
     @property
     def _ready(self) -> bool:
@@ -84,13 +67,12 @@ class Trainer:
         return bool(filled) and self.replay.can_sample(self.settings.batch_length)
 
     def status(self) -> str:
-        """The totals, and the mean score of the last few games."""
         games = (row["score"] for row in reversed(self.rows) if "score" in row)
         scores = list(itertools.islice(games, 5))
         return f"{self.steps:,} steps, {self.updates:,} updates" + (f", score {np.mean(scores):.1f}" if scores else "")
 
     def advance(self, collect: bool = True) -> None:
-        """One update if one is due, else one step of one environment. Without `collect`, an update that none owes."""
+        """One update if one is due, else one step of one environment. Without `collect`, an update in any case."""
         started = time.perf_counter()
         try:
             self.update(collect) if not collect or self.update_due else self._collect()
@@ -98,49 +80,40 @@ class Trainer:
             self.seconds += time.perf_counter() - started
 
     def _collect(self) -> None:
-        game = self.collector.step()
+        acted, game = self.collector.step()
         if self._ready:
-            self.owed += self.settings.train_ratio * self.collector.acted
+            self.pending_replay_steps += self.settings.train_ratio * acted
         if game is not None:
-            self.log(game.metrics())
+            self.log(game)
 
-    def draw(self) -> Drawn:
-        s = self.settings
-        drawn = self.replay.sample(s.batch_size, s.batch_length, s.ending_share, s.event_share, s.blind_share)
-        if s.tries:
-            recent = self.replay.recent(*recent_shape(s), RECENT_STEPS)
-            drawn = drawn._replace(batch=drawn.batch._replace(recent=recent))
-        return drawn
-
-    def update(self, owed: bool = True) -> None:
-        if self.agent.device.type == "cpu":
+    def update(self, collecting: bool = True) -> None:
+        model, settings = self.model, self.settings
+        if model.device.type == "cpu":
             keep_freed_memory()
-        warn_of_idle_hooks(self.agent)
-        if self.draws_ahead and owed:
-            self.collector.prepare()  # now, since acting would have to wait for the update
+        if self.draws_ahead and collecting:
+            self.collector.choose()  # now, since acting would have to wait for the update
         if self.drawn and self.drawn.batch.mask is None and self.replay.has_masks:  # the first has come since
             self.drawn = None
-        shape = self.settings.batch_size, self.settings.batch_length
-        drawn, self.drawn = self.drawn or self.draw(), None
-        if self.settings.gain:
-            keep_calibrated(self.agent, self.replay, drawn.batch.observation, self.updates, self.settings.rescale)
+        drawn, self.drawn = self.drawn or model.sample(self.replay), None
+        if settings.gain:
+            keep_calibrated(model, self.replay, drawn.batch.observation, self.updates)
         try:
             self.learner.applying = self.graphed  # a graph cannot be stopped half-way
-            recorded = self.settings.compile or self.graphed and bool(self.agent.own)
-            with running(self.agent, self.rng, "learn", recorded) as agent:
-                result = self.learn(agent, drawn.batch)
+            with self.rng.active(model.own_parts, training=True, lend=settings.compile):
+                result = self.learn(model, drawn.batch)
             try:
                 if self.draws_ahead:
-                    self.drawn = self.draw()
+                    self.drawn = model.sample(self.replay)
                     self.learner.applying = False  # an environment may hang, and the update is counted even so
-                    self.collector.step_ahead()
+                    if collecting:
+                        self.collector.play()
             finally:
                 self.learner.applying = True
-                self._count(result, drawn, math.prod(shape) * owed)
+                self._count(result, drawn, settings.batch_size * settings.batch_length * collecting)
         finally:
             self.learner.applying = False
 
-    def _count(self, result: Result, drawn: Drawn, paid: float) -> None:
+    def _count(self, result: Result, drawn: Drawn, replayed: float) -> None:
         """This waits for the device."""
         metrics = dict(zip(result.names, result.metrics.tolist(), strict=True))
         if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
@@ -150,7 +123,7 @@ class Trainer:
             )
         self.replay.refresh(drawn, result.states)
         self.updates += 1
-        self.owed -= paid
+        self.pending_replay_steps -= replayed
         self._unlogged.append(metrics)
         if self.updates % self.settings.log_every == 0:
             self.log_updates()
@@ -162,19 +135,50 @@ class Trainer:
             self._unlogged = []
 
     def log(self, values: dict[str, Any]) -> None:
-        self.rows.append({"step": self.steps, "update": self.updates, "seconds": self.seconds, **values})
+        self.rows.append(self.totals() | {"seconds": self.seconds} | values)
+
+    def totals(self) -> dict[str, Any]:
+        return {"step": self.steps, "update": self.updates}
+
+    def state_dict(self, replay: bool = True, compact: bool = False) -> dict[str, Any]:
+        """Arrays, and values that JSON can hold. Replay's arrays and the `rows` are left to be saved in increments."""
+        state = prefixed("counters", {name: getattr(self, name) for name in ("steps", *COUNTERS)})
+        state |= prefixed("agent", self.weights(half=compact)) | prefixed("sampler", self.rng.state_dict())
+        for row, statistics in enumerate(self.collector.statistics):
+            if not any(np.isnan(value).any() for value in statistics.values()):  # one NaN would spoil the run for good
+                state |= prefixed(f"statistics/{row}", statistics)
+        if not compact:
+            state |= prefixed("optimizer", self.learner.optimizer.state_dict())
+        if replay:
+            state |= prefixed("collector", self.collector.state_dict()) | prefixed("replay", self.replay.state_dict())
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any], replay: bool = True) -> None:
+        try:
+            self.model.load_state_dict(under("agent", state))
+        except RuntimeError as error:
+            raise ValueError(f"The saved weights do not fit. Pass parts like the saved ones. {error}") from None
+        self.rng.load_state_dict(under("sampler", state))
+        self.learner.optimizer.load_state_dict(under("optimizer", state))
+        self.collector.steps = state["counters/steps"]
+        self.updates, self.seconds, self.pending_replay_steps = (state[f"counters/{name}"] for name in COUNTERS)
+        for row, fresh in enumerate(self.collector.statistics):
+            self.collector.statistics[row] = fresh | arrays(under(f"statistics/{row}", state))
+        if replay:
+            self.collector.load_state_dict(under("collector", state))
+            self.replay.load_state_dict(under("replay", state))
+
+    def weights(self, half: bool = False) -> dict[str, torch.Tensor]:
+        """The model's state, with its parameters in float16 if `half`."""
+        halved = {name: weight.detach().half() for name, weight in self.model.named_parameters() if half}
+        return self.model.state_dict() | halved
 
 
-def works_beside_host(device: torch.device) -> bool:
-    """Then the host gathers the next batch and steps the environments while the device updates."""
-    return device.type == "cuda"
-
-
-def _choose(act: Callable[..., Any], agent: Agent, rng: Rng, recorded: bool, *step: Any) -> tuple[State, torch.Tensor]:
-    with running(agent, rng, "act", recorded) as ready:
-        return act(ready, *step)
+def _choose(act: Callable[..., Any], model: Model, rng: Rng, *step: Any) -> tuple[State, torch.Tensor]:
+    with rng.active(model.own_parts):
+        return act(model, *step)
 
 
 @torch.no_grad()
-def _act(agent: Agent, *step: Any) -> tuple[State, torch.Tensor]:
-    return agent.act(*step)
+def _act(model: Model, *step: Any) -> tuple[State, torch.Tensor]:
+    return model.act(*step)

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench import inference
 from workbench.checks import check_names, whole
 from workbench.data.episode import Episode, take
 from workbench.experiment import Experiment
 from workbench.models.agent import Agent
+from workbench.using import inference
 from workbench.views.comparing import frames, side_by_side
 from workbench.views.contents import Chart
 from workbench.views.measures import SmallThings, share_drawn
@@ -72,7 +72,7 @@ def dream(
     time = np.arange(start - before, start + steps + 1)
     with inference.looking(agent, seed) as model:
         seen = inference.observe(model, episode, start)
-        features, taken = model.imagine(seen.at([start] * count), steps, given)
+        features, taken = model.imagine_sequence(seen.at([start] * count), steps, given)
         shown = [torch.cat([seen.features[time[0] : start], future]) for future in features.unbind(1)]
         decoded = [inference.decode(model, future, episode.observations, time.clip(max=start)) for future in shown]
         rewards = np.stack([model.reward(future).mean().numpy(force=True) for future in shown])
@@ -121,7 +121,7 @@ def horizon_error(
     vectors = inference.action_vectors(agent, episode.actions, len(episode))
     given = torch.stack([vectors[start : start + steps] for start in starts], 1)
     with inference.looking(agent, seed) as model:
-        features, _ = model.imagine(inference.observe(model, episode, last).at(starts.tolist()), steps, given)
+        features, _ = model.imagine_sequence(inference.observe(model, episode, last).at(starts.tolist()), steps, given)
         dreams = [
             (start, inference.decode(model, future, episode.observations, np.full(steps + 1, start)))
             for start, future in zip(starts, features.unbind(1), strict=True)

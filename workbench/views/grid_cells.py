@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench import inference
 from workbench.checks import whole
 from workbench.data.episode import Episode
 from workbench.experiment import Experiment
-from workbench.models.agent import Agent, clipped
-from workbench.models.grid import GridDynamics, patch_of
-from workbench.models.rssm import State
+from workbench.models.agent import Agent
+from workbench.models.base import State, clipped
+from workbench.models.grid.networks import GridDynamics, patch_of
+from workbench.using import inference
 from workbench.views.comparing import side_by_side
 from workbench.views.contents import Chart
 from workbench.views.view import View, agent_of
@@ -70,7 +70,7 @@ class Cells(View):
         rows = {}
         for label, start in ("Unedited", states[step]), ("Edited", edited.clamp(-1, 1)):
             with inference.looking(agent, seed) as model:
-                features = model.imagine({"cells": start.flatten(0, 1)[None]}, steps)[0][:, 0]
+                features = model.imagine_sequence({"cells": start.flatten(0, 1)[None]}, steps)[0][:, 0]
                 rows[label] = inference.decode(model, features, episode.observations, np.full(steps + 1, step))
         time = np.arange(step, step + steps + 1)
         return EditedDream(

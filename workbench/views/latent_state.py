@@ -10,13 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workbench import inference
 from workbench.checks import whole
 from workbench.data.episode import Episode, take
 from workbench.experiment import Experiment
-from workbench.models.agent import Agent, each
+from workbench.models.agent import Agent
+from workbench.models.base import each
 from workbench.models.distributions import kl
-from workbench.models.grid import GridDynamics
+from workbench.models.grid.networks import GridDynamics
+from workbench.using import inference
 from workbench.views.comparing import side_by_side
 from workbench.views.contents import Bars, Chart
 from workbench.views.grid_cells import leading_to, peaks
@@ -114,7 +115,7 @@ def _categoricals(
     if isinstance(model.rssm, GridDynamics):  # chance acts during a step, so that is taken again
         before, actions = leading_to(model, episode, seen)
         codes = seen.tokens.unflatten(1, (before["cells"].shape[1], -1))
-        _, prior, fits = model.rssm.foresee(before["cells"], actions, codes)
+        _, prior, fits = model.rssm.score_classes(before["cells"], actions, codes)
         posterior = fits.softmax(-1).clamp(min=1e-12)
 
         def with_chance(model: Agent, steps: list[int], chance: Tensor) -> Tensor:

@@ -7,15 +7,14 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from workbench import inference
 from workbench.checks import check_names, whole
 from workbench.data.episode import Episode, stack, take
 from workbench.data.masks import legal_actions
 from workbench.experiment import Experiment
-from workbench.models.agent import clipped
+from workbench.models.base import State, clipped
 from workbench.models.observations import Packed
 from workbench.models.rng import Rng
-from workbench.models.rssm import State
+from workbench.using import inference
 from workbench.views.comparing import side_by_side
 from workbench.views.controls import Controls
 from workbench.views.view import View, agent_of

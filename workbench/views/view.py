@@ -8,7 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from workbench.checks import checked_number
-from workbench.data.episode import Episode, checked_episode
+from workbench.data.episode import Episode
 from workbench.experiment import Experiment
 from workbench.models.agent import Agent
 from workbench.views import figures
@@ -52,5 +52,5 @@ def agent_of(exp: Experiment, *episodes: Episode) -> Agent:
     if not isinstance(exp, Experiment):
         raise TypeError(f"Expected an Experiment, such as a panel's .experiment, not {type(exp).__name__}.")
     for episode in episodes:
-        checked_episode(episode)
+        assert isinstance(episode, Episode)
     return exp.agent

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from workbench import inference
 from workbench.checks import whole
 from workbench.data.episode import Episode, take
 from workbench.data.masks import legal_actions
 from workbench.experiment import Experiment
 from workbench.models.distributions import Categorical
+from workbench.using import inference, policies
 from workbench.views.comparing import side_by_side
 from workbench.views.contents import Bars, Chart
 from workbench.views.controls import Controls
@@ -38,7 +38,7 @@ def watch(exp: Experiment, steps: int = 300, seed: int = 0) -> Watch:
         return action
 
     with contextlib.closing(exp.make_env()) as env:
-        episode = inference.record(act, env, whole("steps", steps, 1), seed)
+        episode = policies.record(act, env, whole("steps", steps, 1), seed)
     act(take(agent.observations.space, episode.observations, -1), {})
     time, controls = np.arange(len(states)), Controls(exp)
     with inference.looking(agent, seed) as model:

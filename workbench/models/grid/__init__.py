@@ -1,0 +1,73 @@
+"""A world model for images, whose state is a grid of cells. It is not DreamerV3's RSSM (docs/grid.md)."""
+
+from typing import Any
+
+from torch import nn
+
+from workbench.models.agent import Agent
+from workbench.models.distributions import symlog
+from workbench.models.grid.networks import GridDecoder, GridDynamics, GridEncoder, OnSummary, grid_of
+from workbench.models.heads import TwoHotHead
+from workbench.models.presets import SIZES, widths
+
+PRESET = dict(
+    model="grid",
+    size="grid",
+    bins=127,
+    gain=60.0,
+    rescale=True,
+    envs=16,
+    train_ratio=4.0,
+    batch_size=8,
+    batch_length=8,
+    event_share=0.25,
+    blind_share=0.5,
+    blind_weight=0.25,
+    discount=0.97,
+    return_lambda=0.8,
+    horizon=2,
+    tries=3,
+    entropy=0.03,
+    lr=4e-3,
+    muon_lr=0.02,
+    warmup=20,
+    lr_decay=1000,
+    slow_rate=0.05,
+)
+
+
+class Grid(Agent):
+    """DreamerV3's heads and losses around the grid's networks. With a dynamics of your own, only the encoder stays."""
+
+    presets = {"grid": PRESET}
+    sizes = SIZES | {"grid": widths(deter=48, hidden=128, classes=8, depth=32, units=128, stoch=1, layers=1)}
+    loss_scales = Agent.loss_scales | {"chance": 0.3}
+    action_weights = ("actor.head.heads", "rssm.action")
+
+    def describe(self) -> str:
+        return "a grid of cells (not DreamerV3's RSSM)" if self._has_cells else super().describe()
+
+    def make_encoder(self) -> nn.Module:
+        return GridEncoder(self.observations, self.settings)
+
+    def make_dynamics(self, tokens: int) -> nn.Module:
+        return GridDynamics(tokens, self.actions.width, self.settings, grid_of(self.observations.images))
+
+    def make_decoder(self) -> nn.Module | None:
+        return GridDecoder(self.observations, self.rssm, self.settings) if self._has_cells else None
+
+    @property
+    def head_width(self) -> int:
+        return self.settings.units if self._has_cells else self.width
+
+    def make_head(self, kind: Any, *arguments: Any) -> nn.Module:
+        head = super().make_head(kind, *arguments)
+        if not self._has_cells:
+            return head
+        if isinstance(head, TwoHotHead):  # tried actions differ by less than the noise of far bins with any weight
+            head.out.bias.data = -2 * symlog(head.bins).abs()
+        return OnSummary(self.head_width, head)
+
+    @property
+    def _has_cells(self) -> bool:
+        return isinstance(self.rssm, GridDynamics)

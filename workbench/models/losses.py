@@ -1,0 +1,125 @@
+"""DreamerV3's losses, in the paper's order: B sequences of T steps, and H imagined steps from each.
+
+Equation numbers are those of arXiv:2301.04104v2. docs/update.md walks through this file.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from workbench.models.base import Batch, Losses, State, Terms, clipped, each, joined
+from workbench.models.lookahead import lookahead_losses
+from workbench.models.parts import named_losses
+from workbench.models.returns import RETURN_RATE, extra_reward, lambda_return, percentiles, replayed_returns
+
+if TYPE_CHECKING:
+    from workbench.models.agent import Agent
+
+RETURN_PERCENTILES = (0.05, 0.95)
+
+
+def compute_losses(agent: Agent, batch: Batch) -> Losses:
+    """Everything that one update minimises. The agent is left as it is."""
+    tokens = agent.encoder(batch.observation)
+    states, dynamics_terms = agent.observe_sequence(batch.start, batch.action, tokens, batch.is_first, batch.blind)
+    features = agent.sequence_features(states)
+    behaviour = (lookahead_losses if agent.settings.tries else actor_critic_losses)(agent, batch, states, features)
+    terms = joined(
+        prediction_losses(agent, features, batch),
+        mask_losses(agent, features, batch),
+        dynamics_terms,
+        extra_losses(agent, features, batch._replace(tokens=tokens)),
+        behaviour.terms,
+    )
+    return behaviour._replace(terms=terms)
+
+
+# The world model.
+
+
+def prediction_losses(agent: Agent, features: Tensor, batch: Batch) -> Terms:
+    """The first line of equation 3. Its other two lines are in `RSSM.losses`."""
+    settings = agent.settings
+    off = [key.name for key in agent.observations.keys if not agent.loss_scale(f"obs/{key.name}")]
+    shaping = agent.decoder(features, batch.observation) if len(off) < len(agent.observations.keys) else {}
+    detached = agent.decoder(features.detach(), batch.observation) if off else {}
+    continues = agent.continues(features).squeeze(-1).float()
+    drawn = {f"obs/{name}": (detached if name in off else shaping)[name] for name in agent.observations.shapes}
+    if batch.blind is not None:
+        drawn = {name: loss.where(~batch.blind, settings.blind_weight * loss) for name, loss in drawn.items()}
+    return {
+        **drawn,
+        "rew": agent.reward(features).loss(batch.reward),
+        "con": F.binary_cross_entropy_with_logits(continues, settings.discount * ~batch.is_terminal, reduction="none"),
+    }
+
+
+def mask_losses(agent: Agent, features: Tensor, batch: Batch) -> Terms:
+    """Not in the paper: imagination needs to know which actions are legal. A step without a mask has only zeros."""
+    if agent.legal is None or batch.mask is None:
+        return {}
+    errors = F.binary_cross_entropy_with_logits(agent.legal(features), batch.mask.float(), reduction="none")
+    return {"mask": errors.sum(-1) * batch.mask.any(-1)}
+
+
+# The actor and the critic.
+
+
+def actor_critic_losses(agent: Agent, batch: Batch, states: State, replayed: Tensor) -> Losses:
+    """Learning in imagination, from the `states` of the batch. Only "repval" reaches the world model."""
+    settings = agent.settings
+    last = slice(-(settings.imagine_last or 0), None)  # in the paper, all T steps
+    starts, shape = each(states, lambda x: x[:, last].detach()), batch.reward[:, last].shape
+    with torch.no_grad():
+        rollout = agent.imagine_sequence(each(starts, lambda x: x.flatten(0, 1)), settings.horizon)
+        features, actions = (x.unflatten(1, shape) for x in rollout)  # (H + 1, B, T, ...) and (H, B, T, ...)
+    policy, critic = agent.policy(features[:-1], taken=actions), agent.critic(features[:-1])
+
+    with torch.no_grad():
+        bonus = extra_reward(agent, features[:-1], actions)
+        reward = settings.reward_scale * agent.reward(features[1:]).mean() + bonus
+        discount = agent.continues(features).squeeze(-1).float().sigmoid()  # it has learnt γ·c
+        value = torch.cat([critic.mean(), agent.critic(features[-1:]).mean()])
+        slow_value = agent.slow_critic(features[:-1]).mean()
+        weight = discount[:-1].cumprod(0)
+        returns = lambda_return(reward, discount[1:], value[1:], torch.full_like(reward, settings.return_lambda))
+
+        return_range = agent.return_range.lerp(percentiles(returns, RETURN_PERCENTILES), RETURN_RATE)  # equation 7
+        scale = (return_range[1] - return_range[0]).clamp(min=1)
+        advantage = (returns - value[:-1]) / scale
+
+    entropy = policy.entropy()
+    terms = {
+        "policy": (-weight * (policy.log_prob(actions) * advantage + settings.entropy * entropy)).mean(0),  # equation 6
+        "value": (weight * critic.loss(returns, slow_value)).mean(0),  # equation 5, and a pull towards the slow critic
+        "repval": replay_value_loss(agent, replayed[:, last], batch.at(last), returns[0]),
+    }
+    metrics = {"entropy": entropy.detach().mean(), "imagined_return": returns.mean(), "return_scale": scale}
+    if agent.extra_reward is not None:
+        metrics["extra_reward"] = bonus.mean()
+    return Losses(terms, states, metrics, {"return_range": return_range})
+
+
+def replay_value_loss(agent: Agent, features: Tensor, steps: Batch, value: Tensor) -> Tensor:
+    """Equation 5 on real steps, with the imagined return from each as its `value`."""
+    returns = replayed_returns(agent, features, steps, value)
+    with torch.no_grad():
+        slow_value = agent.slow_critic(features.detach()[:, :-1]).mean()
+    return ~steps.is_last[:, :-1] * agent.critic(features[:, :-1]).loss(returns, slow_value)
+
+
+# What a user adds.
+
+
+def extra_losses(agent: Agent, features: Tensor, batch: Batch) -> Terms:
+    terms = dict(agent.loss(features, batch))
+    if agent.extra_loss is not None:
+        terms |= named_losses("extra_loss", "extra", agent.extra_loss(features, batch))
+    if (loss := getattr(agent.extra_reward, "loss", None)) is not None:
+        as_imagined = batch._replace(action=clipped(batch.action))
+        terms |= named_losses("extra_reward.loss", "extra_reward", loss(features, as_imagined))
+    return terms

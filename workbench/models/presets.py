@@ -1,0 +1,143 @@
+"""DreamerV3's named sizes and presets."""
+
+from collections.abc import Collection
+from typing import Any
+
+from workbench.models.actions import Actions
+from workbench.models.observations import Observations
+
+
+def widths(deter: int, hidden: int, classes: int, depth: int, units: int, stoch: int = 32, layers: int = 3) -> dict:
+    return dict(deter=deter, hidden=hidden, classes=classes, depth=depth, units=units, stoch=stoch, layers=layers)
+
+
+SIZES = {
+    "quick": widths(deter=128, hidden=64, classes=8, depth=4, units=64, stoch=16, layers=1),
+    "quick_pixels": widths(deter=128, hidden=128, classes=16, depth=4, units=128, stoch=32, layers=1),
+    # The paper's names.   deter, hidden, classes, depth, units
+    "1m": widths(512, 64, 4, 4, 64),
+    "12m": widths(2048, 256, 16, 16, 256),
+    "25m": widths(3072, 384, 24, 24, 384),
+    "50m": widths(4096, 512, 32, 32, 512),
+    "100m": widths(6144, 768, 48, 48, 768),
+    "200m": widths(8192, 1024, 64, 64, 1024),
+    "400m": widths(12288, 1536, 96, 96, 1536),
+    # RLlib's names: its widths on this architecture, so its weights do not fit.
+    "nano": widths(16, 16, 4, 2, 16, stoch=4, layers=1),
+    "micro": widths(32, 32, 8, 4, 32, stoch=8, layers=1),
+    "mini": widths(64, 64, 16, 8, 64, stoch=16, layers=1),
+    "XXS": widths(128, 128, 32, 16, 128, layers=1),
+    "XS": widths(256, 256, 32, 24, 256, layers=1),
+    "S": widths(512, 512, 32, 32, 512, layers=2),
+    "M": widths(1024, 640, 32, 48, 640, layers=3),
+    "L": widths(2048, 768, 32, 64, 768, layers=4),
+    "XL": widths(4096, 1024, 32, 96, 1024, layers=5),
+}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "quick": dict(
+        size="quick",
+        bins=127,
+        gain=100.0,
+        rescale=True,
+        envs=8,
+        prefill=512,
+        train_ratio=16.0,
+        batch_size=32,
+        batch_length=8,
+        ending_share=0.25,
+        return_lambda=1.0,
+        horizon=30,
+        imagine_last=2,
+        entropy=0.01,
+        free_nats=0.1,
+        lr=5e-3,
+        muon_lr=0.02,
+        warmup=20,
+        lr_decay=500,
+        actor_lr_share=0.25,
+        slow_rate=0.1,
+    ),
+    "paper": {},
+    "atari100k": dict(train_ratio=256.0, replay_size=110_000),
+    "dmc_proprio": dict(size="1m", train_ratio=1024.0, envs=16),
+}
+# How `quick` adapts. A later group overrides an earlier one.
+QUICK_WITH_DISCRETE_KEYS = dict(
+    envs=16,
+    prefill=1024,
+    train_ratio=4.0,
+    batch_length=4,
+    ending_share=0.0,
+    event_share=0.25,
+    discount=0.98,
+    return_lambda=0.8,
+    horizon=8,
+    imagine_last=4,
+    loss_scales={"obs": 5.0},
+)
+QUICK_WITH_WIDE_VECTORS = dict(
+    gain=1000.0,
+    envs=16,
+    train_ratio=8.0,
+    batch_size=64,
+    batch_length=4,
+    ending_share=0.0,
+    discount=0.97,
+    return_lambda=0.8,
+    horizon=8,
+    entropy=0.005,
+    actor_lr_share=0.4,
+)
+QUICK_WITH_CONTINUOUS_ACTIONS = dict(
+    layers=2,
+    prefill=1024,
+    train_ratio=24.0,
+    batch_length=6,
+    discount=0.98,
+    return_lambda=0.9,
+    horizon=10,
+    imagine_last=4,
+    entropy=1e-3,
+    actor_lr_share=0.4,
+)
+QUICK_WITH_IMAGES = dict(
+    size="quick_pixels",
+    image_net="lines",
+    gain=2000.0,
+    envs=2,
+    prefill=1024,
+    train_ratio=32.0,
+    batch_size=16,
+    batch_length=8,
+    horizon=15,
+    free_nats=1.0,
+    lr=4e-3,
+    muon_lr=0.01,
+    lr_decay=1000,
+)
+WIDE, FEW_CLASSES = 100, 100  # numbers in all the vector keys, and classes in all the discrete ones
+# A GPU takes about as long for a far larger batch. The updates per step stay as they are.
+GPU_BATCH_FACTOR = 4
+
+
+def adapt_quick(observations: Observations, actions: Actions, on_gpu: bool, given: Collection[str]) -> dict[str, Any]:
+    """`quick` for these spaces. Its widths give way if the user has `given` a size or one of them."""
+    values, sized, vectors = dict(PRESETS["quick"]), {}, observations.vectors
+    width, counts = sum(key.shape[0] for key in vectors), [count for key in vectors for count in key.classes]
+    larger = dict(deter=256, hidden=128, units=128, layers=2)
+    if not observations.images and all(key.classes for key in vectors):
+        values |= QUICK_WITH_DISCRETE_KEYS
+        sized = dict(stoch=len(counts), classes=3 * max(counts)) if width <= FEW_CLASSES else larger
+    elif not observations.images and width > WIDE:
+        values, sized = values | QUICK_WITH_WIDE_VECTORS, larger
+    if {"size", *sized}.isdisjoint(given):
+        values |= sized
+    if not all(discrete for discrete, _ in actions.components):
+        values |= QUICK_WITH_CONTINUOUS_ACTIONS
+    if observations.images:
+        values |= QUICK_WITH_IMAGES
+    if on_gpu:
+        values |= {name: GPU_BATCH_FACTOR * values[name] for name in ("batch_size", "train_ratio")}
+        values["imagine_last"] = None
+    return values

@@ -1,0 +1,141 @@
+"""An episode into a model's states, and states into observations and predictions."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.checks import check_memory
+from workbench.data.episode import Episode, lengths, take, time_first
+from workbench.models import nested
+from workbench.models.base import Model, State, each
+from workbench.models.observations import Packed
+from workbench.models.parts import shaped
+from workbench.models.rng import Rng
+
+CHUNK = 256  # steps encoded or decoded at a time, which bounds the memory that a long episode takes
+
+
+@contextlib.contextmanager
+def looking(model: Model, seed: int | Rng) -> Iterator[Model]:
+    """The model for the functions of this file: without gradients, and with a random stream that is not training's."""
+    with torch.no_grad(), (seed if isinstance(seed, Rng) else Rng(seed, model.device)).active(model.own_parts):
+        yield model
+
+
+def dream(
+    model: Model, episode: Episode, start: int, steps: int | None, actions: Any, futures: int = 1
+) -> list[Episode]:
+    """That many `futures` from step `start`, under `actions` or else the actor's. Unpredicted rewards are NaN."""
+    model.require("predict_observation", *["policy"] * (actions is None))
+    seen, given = observe(model, episode, start), None
+    if actions is not None:
+        actions, vectors = planned(model, actions, steps)
+        steps, given = len(vectors), vectors[:, None].expand(-1, futures, -1)
+    steps, values = steps or 15, seen.features.shape[-1] + sum(map(math.prod, model.observations.shapes.values()))
+    check_memory(f"A dream of steps={steps:,}", futures * steps * (8 * values + 4096))
+    dreams, imagined = [], model.imagine_sequence(seen.at([start] * futures), steps, given)
+    for features, taken in zip(*(x.unbind(1) for x in imagined), strict=True):
+        observations = decode(model, features, episode.observations, np.full(steps + 1, start))
+        rewards = predict(model, "reward", features[1:])
+        dreams.append(
+            Episode(
+                observations,
+                model.actions.to_env(taken.numpy(force=True)) if actions is None else actions,
+                np.full(steps, np.nan) if rewards is None else rewards.numpy(force=True),
+                terminated=bool(ends(model, features[1:]).any()),
+            )
+        )
+    return dreams
+
+
+def predict(model: Model, name: str, features: Tensor) -> Any:
+    """The "reward", the chance to "continue" or the "value" of each state, or None if the model has no such head."""
+    head = getattr(model, f"predict_{name}", None)
+    return head and shaped(f"predict_{name}", head(features), tuple(features.shape[:-1]))
+
+
+def ends(model: Model, features: Tensor) -> np.ndarray:
+    """Whether the model expects an episode to end at each state."""
+    going_on = predict(model, "continue", features)
+    return np.zeros(features.shape[:-1], bool) if going_on is None else going_on.numpy(force=True) < 0.5
+
+
+def check_step(name: str, step: int, episode: Episode) -> None:
+    if step > len(episode):
+        raise ValueError(f"{name}={step} is past the end of this episode. Give a step from 0 to {len(episode)}.")
+
+
+def planned(model: Model, actions: Any, steps: int | None) -> tuple[Any, Tensor]:
+    """The first `steps` of a user's `actions`, by default all: as arrays, and as the agent's vectors."""
+    in_a_row = isinstance(actions, tuple) and not isinstance(model.actions.space, gym.spaces.Tuple)
+    actions = time_first(list(actions) if in_a_row else actions)
+    count = min(lengths(actions))
+    steps = steps or max(count, 1)
+    if count < steps:
+        raise ValueError(f"Imagining {steps} steps needs {steps} actions, not {count}.")
+    actions = take(model.actions.space, actions, slice(steps))
+    return actions, inside(model, action_vectors(model, actions, steps))
+
+
+def inside(model: Model, vectors: Tensor) -> Tensor:
+    if not (vectors.abs() <= 1.0001).all():
+        raise ValueError(f"An action is outside {model.actions.space}. Clip your actions to its bounds.")
+    return vectors
+
+
+def action_vectors(model: Model, actions: Any, count: int) -> Tensor:
+    vectors = model.actions.from_env(actions)
+    if vectors.shape[:-1] != (count,) or not np.isfinite(vectors).all():
+        raise ValueError(f"Expected {count} finite actions of {model.actions.space}, one per step, time first.")
+    return torch.from_numpy(vectors).to(model.device)
+
+
+class Observed(NamedTuple):
+    """An episode as the model takes it in. Time is the first axis."""
+
+    states: State
+    features: Tensor
+    tokens: Tensor
+
+    def at(self, steps: list[int]) -> State:
+        return each(self.states, lambda x: x[steps])
+
+
+def observe(model: Model, episode: Episode, last: int) -> Observed:
+    """Steps 0 to `last`. Nothing after `last` is read."""
+    check_step("start", last, episode)
+
+    def packed(first: int, end: int) -> Packed:
+        part = take(model.observations.space, episode.observations, slice(first, end))
+        return model.observations.pack(part, batch=(end - first,))
+
+    tokens = torch.cat([model.encoder(packed(at, min(at + CHUNK, last + 1))) for at in range(0, last + 1, CHUNK)])
+    actions = tokens.new_zeros(last + 1, model.actions.width)
+    if last:
+        actions[1:] = action_vectors(model, take(model.actions.space, episode.actions, slice(last)), last)
+    is_first = torch.arange(last + 1, device=model.device) == 0
+    states, _ = model.observe_sequence(model.first_state(1), actions[None], tokens[None], is_first[None])
+    return Observed(each(states, lambda x: x[0]), model.sequence_features(states)[0], tokens)
+
+
+def decode(model: Model, features: Tensor, like: Any, steps: np.ndarray) -> Any:
+    """Observations in the dtypes of the observations `like`, from whose `steps` any key left out is copied."""
+    model.require("predict_observation")
+    chunks = [model.predict_observation(chunk) for chunk in features.split(CHUNK)]
+
+    def leaf(path: nested.Path, space: gym.Space) -> np.ndarray:
+        real = nested.pick(like, path)
+        if nested.pick(chunks[0], path) is None:
+            return real[steps]
+        values = np.concatenate([nested.pick(chunk, path).numpy(force=True) for chunk in chunks])
+        if space.dtype is not None and space.dtype.kind == "f":
+            return values.astype(real.dtype if real.dtype.kind == "f" else space.dtype)
+        return (values.round() if values.dtype.kind == "f" else values).astype(real.dtype)
+
+    return nested.build(model.observations.space, leaf)
