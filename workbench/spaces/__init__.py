@@ -1,6 +1,7 @@
 """Turn points of Gymnasium spaces, and multi-agent observation dicts, into vectors and back."""
 
-from . import boxes, one_hot, one_of, ragged, text  # noqa: F401  (each registers its kind of space)
+# ruff: noqa: F401
+from . import leaves, variable  # each registers its kinds of space
 from .dict_layout import (
     CENTRAL_STATE_FEATURE_RANKS,
     CENTRAL_STATE_KEYS,
@@ -15,21 +16,3 @@ from .dict_layout import (
 )
 from .dispatch import flatdim, flatten, flatten_space, unflatten
 from .nested import flat_leaves
-
-__all__ = [
-    "CENTRAL_STATE_FEATURE_RANKS",
-    "CENTRAL_STATE_KEYS",
-    "POLICY_OBS_FEATURE_RANKS",
-    "POLICY_OBS_KEYS",
-    "DictLayout",
-    "flat_leaves",
-    "flat_obs_dim",
-    "flat_obs_space",
-    "flat_state_space",
-    "flatdim",
-    "flatten",
-    "flatten_obs_dict",
-    "flatten_space",
-    "flatten_state_dict",
-    "unflatten",
-]

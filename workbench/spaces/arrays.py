@@ -1,6 +1,5 @@
 """Checked conversions that treat NumPy arrays and torch tensors alike."""
 
-import functools
 import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -46,11 +45,6 @@ def like(array: np.ndarray, original: Any) -> Array:
     return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(original.device)
 
 
-@functools.cache
-def torch_dtype(dtype: np.dtype) -> torch.dtype:
-    return torch.from_numpy(np.empty(0, dtype)).dtype
-
-
 def require(good: Any, values: np.ndarray, expected: str) -> None:
     """Raise unless `good` is true throughout, quoting the first of `values` for which it is not."""
     if np.count_nonzero(good) < good.size:
@@ -68,9 +62,13 @@ def cast(x: Any, dtype: np.dtype, copy: bool = False) -> Array:
         if values.dtype == dtype or np.can_cast(values.dtype, dtype):
             return values.astype(dtype, order="C" if copy else "K", copy=copy)
         if isinstance(x, (list, tuple)) and values.dtype == np.float64 and dtype.kind in "iu":
-            return _from_list(x, dtype)
+            # NumPy reads a list such as [2**63 + 1, 1] as floats, which rounds it. Python's own numbers are exact.
+            numbers, limits = np.array(x, dtype=object), np.iinfo(dtype)
+            exact = [float(number).is_integer() and limits.min <= int(number) <= limits.max for number in numbers.flat]
+            require(np.array(exact, bool).reshape(numbers.shape), numbers, f"whole numbers that {dtype} can hold")
+            return numbers.astype(dtype)
         return _narrow(values, dtype)
-    target = torch_dtype(dtype)
+    target = getattr(torch, dtype.name)
     if values.dtype != target and dtype.kind != "f":
         return like(_narrow(to_numpy(values), dtype), x)
     result = values.to(target, copy=copy, memory_format=torch.contiguous_format)
@@ -79,27 +77,27 @@ def cast(x: Any, dtype: np.dtype, copy: bool = False) -> Array:
     return result
 
 
-def _from_list(x: Sequence[Any], dtype: np.dtype) -> np.ndarray:
-    """NumPy reads a list such as `[2**63 + 1, 1]` as floats, which rounds it. Python's own numbers are exact."""
-    values, limits = np.array(x, dtype=object), np.iinfo(dtype)
-    exact = [float(value).is_integer() and limits.min <= int(value) <= limits.max for value in values.flat]
-    require(np.reshape(exact, values.shape).astype(bool), values, f"whole numbers that {dtype} can hold")
-    return values.astype(dtype)
-
-
 def _narrow(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     with np.errstate(invalid="ignore", over="ignore"):
         result = values.astype(dtype, order="C")
-    if dtype.kind == "f":
-        if np.isinf(result).any():
-            require(np.isinf(result) == np.isinf(values), values, f"numbers that {dtype} can hold")
-        return result
-    exact = result == values
-    if values.dtype.kind == "f" and dtype.itemsize == 8:
+    exact = np.isinf(result) == np.isinf(values) if dtype.kind == "f" else result == values
+    if values.dtype.kind == "f" and dtype.kind != "f" and dtype.itemsize == 8:
         exact &= values < np.float64(np.iinfo(dtype).max)  # that maximum rounds up, to just outside the range
     if not exact.all():  # writing a dtype into the message is slow
-        require(exact, values, f"whole numbers that {dtype} can hold")
+        require(exact, values, f"{'numbers' if dtype.kind == 'f' else 'whole numbers'} that {dtype} can hold")
     return result
+
+
+def nearest_within(values: Any, low: np.ndarray, high: np.ndarray) -> Array:
+    """Return the closest values that lie within the bounds and have their dtype."""
+    if (values != values).any():
+        raise ValueError("expected numbers, got NaN, which has no nearest point")
+    if low.dtype.kind == "f":
+        return cast(values.clip(like(low, values), like(high, values)), low.dtype)
+    array = to_numpy(values)
+    array = np.rint(array) if array.dtype.kind == "f" else array
+    with np.errstate(invalid="ignore"):  # Clip after the cast, since a float cannot hold every 64-bit bound.
+        return like(np.where(array <= low, low, np.where(array >= high, high, array.astype(low.dtype))), values)
 
 
 def check_fits(values: Array, dtype: np.dtype) -> None:
@@ -116,10 +114,6 @@ def dtype_of(values: Array) -> np.dtype:
     return values.dtype if isinstance(values, np.ndarray) else to_numpy(torch.empty(0, dtype=values.dtype)).dtype
 
 
-def has_items(x: Any) -> bool:
-    return isinstance(x, (tuple, list)) or getattr(x, "ndim", 0) > 0
-
-
 def batch_shape(values: Array, shape: Shape) -> Shape:
     """Return the axes of `values` that come before `shape`, in which it must end."""
     split = values.ndim - len(shape)
@@ -133,10 +127,8 @@ def shared_batch(shapes: dict[Path, Shape]) -> Shape:
     first, batch = next(iter(shapes.items()), ((), ()))
     for path, shape in shapes.items():
         if shape != batch:
-            raise ValueError(
-                f"expected one batch shape for all parts, got {tuple(batch)} for {brackets(first)} "
-                f"and {tuple(shape)} for {brackets(path)}"
-            )
+            found = f"{tuple(batch)} for {brackets(first)} and {tuple(shape)} for {brackets(path)}"
+            raise ValueError(f"expected one batch shape for all parts, got {found}")
     return tuple(batch)
 
 
@@ -148,13 +140,7 @@ def join(parts: Sequence[Array], dtype: np.dtype) -> Array:
     if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
         raise ValueError(f"expected tensors on one device, got {sorted(devices)}")
     converted: list[Any] = [like(part, tensors[0]) if isinstance(part, np.ndarray) else part for part in parts]
-    widths = [part.shape[-1] for part in parts]
-    result = tensors[0].new_empty((*parts[0].shape[:-1], sum(widths)), dtype=torch_dtype(dtype))
-    if any(tensor.requires_grad for tensor in tensors):  # the backward pass of slice assignment is quadratic
-        return torch.cat([part.to(result.dtype) for part in converted], dim=-1)
-    for target, part in zip(result.split(widths, dim=-1), converted, strict=True):
-        target.copy_(part)
-    return result
+    return torch.cat([part.to(getattr(torch, dtype.name)) for part in converted], dim=-1)
 
 
 def map_points(encode: Callable[[Any], Array], points: np.ndarray, length: int, dtype: np.dtype) -> Array:

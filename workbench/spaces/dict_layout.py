@@ -22,6 +22,7 @@ CENTRAL_STATE_KEYS = ("agents", "tasks", "global", "focal")
 """The keys that `flatten_state_dict` requires, in the order it joins them."""
 CENTRAL_STATE_FEATURE_RANKS = MappingProxyType({"agents": 2, "tasks": 2, "global": 1, "focal": 2})
 """For each key of the central state, how many of its trailing axes are features."""
+_NEEDS_FLATTEN = "[{!r}]: expected an array of features, got {}; for choices and nested spaces, use flatten(space, x)"
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class DictLayout:
         arrays = {}
         for key, value in self._select(values).items():
             if isinstance(value, Mapping | Space) or (isinstance(value, int | np.integer) and self.ranks[key]):
-                raise TypeError(_needs_flatten(key, value))
+                raise TypeError(_NEEDS_FLATTEN.format(key, type(value).__name__))
             array = at((key,), as_array, value)
             arrays[key] = array if array.itemsize <= 4 else at((key,), cast, array, FLOAT32)  # it might overflow
         batch, features = self._shapes(arrays)
@@ -61,20 +62,17 @@ class DictLayout:
 
     def unflatten(self, space: Any, flat: Any) -> dict[str, Array]:
         """Split a vector, or a batch of them, into the keys that were joined, in the shapes and dtypes of `space`."""
-        flat = as_array(flat)
+        flat, parts = as_array(flat), {}
         batch = batch_shape(flat, (self.flatdim(space),))
-        features = self._shapes(self._boxes(space))[1]
-        return {
-            key: at(leaf.path, cast, flat[..., leaf.slice], leaf.space.dtype, True).reshape(batch + shape)
-            for leaf, (key, shape) in zip(self.flat_leaves(space), features.items(), strict=True)
-        }
+        for leaf, (key, shape) in zip(self.flat_leaves(space), self._shapes_of(space)[1].items(), strict=True):
+            parts[key] = at(leaf.path, cast, flat[..., leaf.slice], leaf.space.dtype, True).reshape(batch + shape)
+        return parts
 
     def flat_leaves(self, space: Any) -> list[FlatLeaf]:
         """List the slice that each key of a `Dict` space takes."""
-        boxes = self._boxes(space)
         leaves, start = [], 0
-        for key, shape in self._shapes(boxes)[1].items():
-            leaves.append(FlatLeaf((key,), str(key), boxes[key], slice(start, start + math.prod(shape))))
+        for key, shape in self._shapes_of(space)[1].items():
+            leaves.append(FlatLeaf((key,), str(key), space[key], slice(start, start + math.prod(shape))))
             start += math.prod(shape)
         return leaves
 
@@ -82,14 +80,13 @@ class DictLayout:
         """Return the length of the joined vector, or the number of values in a space that is not a `Dict`."""
         if not isinstance(space, Mapping):
             return flatdim(space) if getattr(space, "shape", None) is None else math.prod(space.shape)
-        return sum(leaf.slice.stop - leaf.slice.start for leaf in self.flat_leaves(space))
+        return sum(map(math.prod, self._shapes_of(space)[1].values()))
 
     def flatten_space(self, space: Any) -> Space:
         """Return the unbounded float32 box of joined vectors. A space that is not a `Dict` is returned as it is."""
         if not isinstance(space, Mapping):
             return space
-        batch, _ = self._shapes(self._boxes(space))
-        return Box(-np.inf, np.inf, (*batch, self.flatdim(space)), np.float32)
+        return Box(-np.inf, np.inf, (*self._shapes_of(space)[0], self.flatdim(space)), np.float32)
 
     def _select(self, mapping: Mapping[str, Any]) -> dict[str, Any]:
         present = set(mapping)  # on a Dict space, `in` would test for a point, not a key
@@ -97,14 +94,13 @@ class DictLayout:
             raise KeyError(f"missing {missing}: expected the keys {list(self.keys)}, got {list(mapping)}")
         return {key: mapping[key] for key in (*self.keys, *self.optional) if key in present}
 
-    def _boxes(self, space: Any) -> dict[str, Any]:
+    def _shapes_of(self, space: Any) -> tuple[Shape, dict[str, Shape]]:
         if not isinstance(space, Mapping):
             raise TypeError(f"expected a Dict space, got {type(space).__name__}")
-        boxes = self._select(space)
-        for key, box in boxes.items():
+        for key, box in (boxes := self._select(space)).items():
             if not isinstance(box, Box | MultiBinary):
-                raise TypeError(_needs_flatten(key, box))
-        return boxes
+                raise TypeError(_NEEDS_FLATTEN.format(key, type(box).__name__))
+        return self._shapes(boxes)
 
     def _shapes(self, parts: dict[str, Any]) -> tuple[Shape, dict[str, Shape]]:
         """Split the shapes of arrays or boxes into the leading axes that all share, and each key's features."""
@@ -115,13 +111,6 @@ class DictLayout:
                 raise ValueError(f"[{key!r}]: expected at least {rank} feature axes, got shape {shape}")
             batches[key], features[key] = shape[: len(shape) - rank], shape[len(shape) - rank :]
         return shared_batch({(key,): batch for key, batch in batches.items()}), features
-
-
-def _needs_flatten(key: str, part: Any) -> str:
-    return (
-        f"[{key!r}]: expected an array of features, got {type(part).__name__}; "
-        "use flatten(space, x), which one-hot encodes choices and reads nested spaces"
-    )
 
 
 POLICY_OBS = DictLayout(POLICY_OBS_KEYS, POLICY_OBS_FEATURE_RANKS, optional=("gat",))

@@ -1,4 +1,4 @@
-"""The four dispatchers. Their bodies here serve spaces that only Gymnasium knows; other modules register the rest."""
+"""The four dispatchers. Their bodies here leave the work to Gymnasium; the other modules register what it lacks."""
 
 import functools
 import inspect
@@ -12,24 +12,20 @@ from .arrays import as_array, map_rows
 
 def _dispatcher(fallback: Callable[..., Any]) -> Any:
     """`functools.singledispatch`, which also gives way to a closer registration in Gymnasium's dispatcher."""
-    ours = functools.singledispatch(fallback)
-    registry = ours.registry
-    theirs = getattr(utils, fallback.__name__)
+    name, ours = fallback.__name__, functools.singledispatch(fallback)
+    registry, theirs = ours.registry, getattr(utils, name).registry
 
     def unknown(space: Any, *args: Any) -> None:
-        name, kind = fallback.__name__, type(space).__name__
+        kind = type(space).__name__
         raise NotImplementedError(f"{name} knows no space of type {kind}; add one with @{name}.register({kind})")
 
     def dispatch(kind: type) -> Callable[..., Any]:
         if kind in registry:
             return registry[kind]
         for base in kind.__mro__[:-1]:
-            if base in registry:
-                return registry[base]
-            if base in theirs.registry:
-                return fallback
-        found = ours.dispatch(kind)  # an abstract base class need not be in the MRO
-        return unknown if found is fallback else found
+            if base in registry or base in theirs:
+                return registry.get(base, fallback)
+        return unknown if (found := ours.dispatch(kind)) is fallback else found  # an abstract base is not in the MRO
 
     @functools.wraps(ours)
     def call(space: Space, *args: Any, **kwargs: Any) -> Any:
@@ -39,19 +35,14 @@ def _dispatcher(fallback: Callable[..., Any]) -> Any:
     return call
 
 
-@functools.cache
-def _takes_nearest(function: Callable[..., Any]) -> bool:
-    parameters = inspect.signature(function).parameters.values()
-    return any(parameter.name == "nearest" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-
-
 def _nearest_is_optional(dispatcher: Any) -> Any:
-    """Pass `nearest` only to registered functions that take it."""
+    """Pass `nearest` only to the registered functions that have a parameter of that name."""
+    takes_nearest = functools.cache(lambda function: "nearest" in inspect.signature(function).parameters)
 
     @functools.wraps(dispatcher)
     def call(space: Space, flat: Any, nearest: bool = False) -> Any:
         decode = dispatcher.dispatch(type(space))
-        return decode(space, flat, nearest=nearest) if _takes_nearest(decode) else decode(space, flat)
+        return decode(space, flat, nearest=nearest) if takes_nearest(decode) else decode(space, flat)
 
     return call
 
@@ -91,15 +82,13 @@ def unflatten(space: Space, flat: Any, nearest: bool = False) -> Any:
     A vector that `flatten` could not have made raises `ValueError`. With `nearest=True` it becomes the nearest point
     of the space instead: the largest entry of each one-hot wins, integers are rounded, and boxes are clipped.
     """
-    if not has_fixed_length(space):
-        return utils.unflatten(space, flat)
-    return map_rows(lambda row: utils.unflatten(space, row), flat, flatdim(space))
+    decode = functools.partial(utils.unflatten, space)
+    return map_rows(decode, flat, flatdim(space)) if has_fixed_length(space) else decode(flat)
 
 
 def has_fixed_length(space: Space) -> bool:
-    """Whether a leaf flattens to one vector of a known length."""
+    """Whether a leaf flattens to one vector. A user's own space does, unless it says otherwise."""
     try:
-        flatdim(space)
-    except (ValueError, NotImplementedError):
-        return False
-    return True
+        return bool(space.is_np_flattenable)
+    except (NotImplementedError, AttributeError):
+        return True

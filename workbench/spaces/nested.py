@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, OneOf, Sequence, Space, Text, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, OneOf, Sequence, Space, Tuple
 
-from .arrays import FLOAT32, Array, as_array, batch_shape, check_fits, dtype_of, has_items, join, shared_batch
-from .boxes import flatten_box
-from .dispatch import flatdim, flatten, flatten_space, unflatten
-from .one_hot import flatten_discrete, flatten_multi_discrete
+from .arrays import FLOAT32, Array, as_array, batch_shape, check_fits, dtype_of, join, shared_batch
+from .dispatch import flatdim, flatten, flatten_space, has_fixed_length, unflatten
+from .leaves import flatten_box, flatten_choices
 from .paths import Path, at, located
 
 MAX_DEPTH = 64
@@ -35,13 +34,10 @@ def flat_leaves(space: Space) -> list[FlatLeaf]:
     leaves, start = [], 0
     for path, leaf in walk(space):
         stop = start + at(path, flatdim, leaf)
-        leaves.append(FlatLeaf(path, _label(path), leaf, slice(start, stop)))
+        label = ".".join(repr(key) if "." in str(key) else str(key) for key in path) if path else "value"
+        leaves.append(FlatLeaf(path, label, leaf, slice(start, stop)))
         start = stop
     return leaves
-
-
-def _label(path: Path) -> str:
-    return ".".join(repr(key) if "." in str(key) else str(key) for key in path) if path else "value"
 
 
 def children(space: Any) -> Iterable[tuple[Any, Space]]:
@@ -72,28 +68,31 @@ def is_vector(space: Any, depth: int = 0) -> bool:
         return all([is_vector(child, depth + 1) for _, child in children(space) if type(child) not in ARRAY_SPACES])
     for name in ("feature_space", "node_space", "edge_space") if isinstance(space, Sequence | Graph) else ():
         is_vector(getattr(space, name, None), depth + 1)
-    try:
-        return bool(space.is_np_flattenable)
-    except (NotImplementedError, AttributeError):  # a user's own space need not define it
-        return True
+    return has_fixed_length(space)
 
 
-def flat_dtype(space: Any) -> np.dtype | None:
-    """Return the dtype of the flat vector, or None for a container without leaves.
+def flat_dtype(spaces: Iterable[Any]) -> np.dtype | None:
+    """Return the dtype of these spaces' joined vectors, or None if they have no leaves.
 
     Promotion goes level by level, as in Gymnasium. It is not associative, so the grouping matters.
     """
-    if type(space) in ARRAY_SPACES:
-        return space.dtype
-    if is_container(space):
-        return promote(*[flat_dtype(child) for _, child in children(space)])
-    return np.dtype(np.int32) if type(space) is Text else flatten_space(space).dtype
+
+    def dtype(space: Any) -> np.dtype | None:
+        if is_container(space):
+            return flat_dtype(child for _, child in children(space))
+        return (space if type(space) in ARRAY_SPACES else flatten_space(space)).dtype
+
+    return _promote(*map(dtype, spaces))
 
 
 @functools.lru_cache(maxsize=256)
-def promote(*dtypes: np.dtype | None) -> np.dtype | None:
+def _promote(*dtypes: np.dtype | None) -> np.dtype | None:
     known = {dtype for dtype in dtypes if dtype is not None}
     return np.result_type(*known) if known else None
+
+
+def has_items(x: Any) -> bool:
+    return isinstance(x, (tuple, list)) or getattr(x, "ndim", 0) > 0
 
 
 def _split(space: Any, x: Any) -> list[tuple[Any, Space, Any]]:
@@ -127,7 +126,7 @@ def _flatten_space(space: Dict | Tuple) -> Space:
         parts = _rebuild(space, (at((key,), flatten_space, child) for key, child in children(space)))
         return Dict(parts, sort_keys=False) if isinstance(space, Dict) else Tuple(parts)
     boxes = [at(path, flatten_space, leaf) for key, child in children(space) for path, leaf in walk(child, (key,))]
-    dtype = promote(*[flat_dtype(child) for _, child in children(space)]) or FLOAT32
+    dtype = flat_dtype(child for _, child in children(space)) or FLOAT32
     low, high = join([box.low for box in boxes], dtype), join([box.high for box in boxes], dtype)
     return Box(np.asarray(low), np.asarray(high), dtype=dtype)
 
@@ -148,7 +147,7 @@ def _flatten(space: Dict | Tuple, x: Any) -> Any:
 def _gather(space: Space, x: Any, path: Path, parts: dict[Path, Array], wide: list[Path]) -> np.dtype | None:
     """Put every leaf's vector in `parts`, to be copied once however deep it lies, and return the promoted dtype.
 
-    `wide` collects the leaves that may hold integers too large for a float.
+    `wide` collects the leaves of 64-bit values, which a float may round.
     """
     dtypes = []
     for key, child, value in at(path, _split, space, x):
@@ -156,16 +155,15 @@ def _gather(space: Space, x: Any, path: Path, parts: dict[Path, Array], wide: li
         if encode is _flatten:
             dtypes.append(_gather(child, value, here, parts, wide))
             continue
-        one_hot = encode is flatten_discrete or encode is flatten_multi_discrete
-        try:
+        try:  # quicker than `at`
             part = encode(child, value, copy=False) if encode is flatten_box else encode(child, value)
             parts[here] = part = part if type(part) is np.ndarray else as_array(part)
         except (ValueError, NotImplementedError) as error:
             raise located(here, error) from None
-        dtypes.append(dtype := dtype_of(part))
-        if not one_hot and dtype.kind != "f" and dtype.itemsize == 8:
+        dtypes.append(dtype_of(part))
+        if encode is not flatten_choices and part.itemsize == 8:
             wide.append(here)
-    return promote(*dtypes)
+    return _promote(*dtypes)
 
 
 @unflatten.register
