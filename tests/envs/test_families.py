@@ -23,6 +23,7 @@ print(json.dumps(messages))
 """
 
 
+@pytest.mark.slow
 def test_a_missing_package_is_named_as_pip_knows_it():
     packages = {
         "MiniGrid-Empty-5x5-v0": "minigrid",

@@ -37,6 +37,7 @@ def test_pictures_survive_the_closing_of_another_environment(name):
     assert env.step(env.action_space.sample())[0] in env.observation_space
 
 
+@pytest.mark.slow
 def test_pixels_need_no_display():
     code = "import workbench.envs as e; env = e.make_env('cartpole', pixels=True); env.reset(); env.step(0)"
     bare = {name: value for name, value in os.environ.items() if "DISPLAY" not in name and "SDL" not in name}

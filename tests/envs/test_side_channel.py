@@ -1,6 +1,6 @@
 import pytest
 
-from workbench.envs.side_channel import SideChannel
+from workbench.envs.adapter import SideChannel
 
 
 class Listener:

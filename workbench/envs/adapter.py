@@ -1,7 +1,8 @@
 """A Gymnasium environment behind the multi-agent interface of AWS's Unified Distributed Environment (UDE)."""
 
+import contextlib
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import gymnasium as gym
@@ -10,9 +11,48 @@ from workbench.checks import checked_action, checked_seed
 from workbench.envs.make import make_env
 from workbench.envs.names import resolve_name
 from workbench.envs.offscreen import render_offscreen
-from workbench.envs.side_channel import SideChannel
 
 ByAgent = dict[str, Any]
+
+
+class SideChannel:
+    """Delivers key-value messages to observers, on the sender's thread, and stores values. Thread-safe."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._observers: list[tuple[Any, str | None]] = []
+        self._values: dict[str, Any] = {}
+
+    def register(self, observer: Any, key: str | None = None) -> None:
+        """Tell `observer` of messages under `key`, or of all messages. It hears each message once."""
+        if not callable(getattr(observer, "on_received", None)):
+            raise TypeError(f"An observer needs a method on_received(side_channel, key, value), got {observer!r}.")
+        with self._lock:
+            self._observers.append((observer, key))
+
+    def unregister(self, observer: Any, key: str | None = None) -> None:
+        """Undo the registration of `observer` for `key`, or all its registrations."""
+        with self._lock:
+            self._observers = [(o, k) for o, k in self._observers if o is not observer or key not in (None, k)]
+
+    def send(self, key: str, value: Any, store_local: bool = False) -> None:
+        """Tell the observers in the order they registered, then store the value if asked to.
+
+        An observer's exception reaches the sender; the message then goes no further and is not stored.
+        """
+        with self._lock:
+            observers = {id(observer): observer for observer, wanted in self._observers if wanted in (None, key)}
+        for observer in observers.values():  # Outside the lock, so that an observer may send or unregister.
+            observer.on_received(self, key, value)
+        if store_local:
+            self.store(key, value)
+
+    def store(self, key: str, value: Any) -> None:
+        """Keep `value` for `get`, telling nobody."""
+        self._values[key] = value
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._values.get(key, default)
 
 
 class GymEnvironmentAdapter:
@@ -72,8 +112,7 @@ class GymEnvironmentAdapter:
 
     @env_name.setter
     def env_name(self, name: str) -> None:
-        with self._lock:
-            self._check_open()
+        with self._in_use():
             # Made now, so that a bad name or a missing package is reported to whoever asked, and changes nothing.
             superseded, self._next = self._next, self._open(name)
             if superseded:
@@ -86,8 +125,7 @@ class GymEnvironmentAdapter:
     def reset(self, seed: int | None = None) -> tuple[ByAgent, dict[str, Any]]:
         """Start an episode, in the new environment if one is waiting. If that one cannot start, the old one stays."""
         seed = checked_seed(seed)
-        with self._lock:
-            self._check_open()
+        with self._in_use():
             name, env = self._next or (self._name, self._env)
             self._next, unused = None, env
             try:
@@ -108,11 +146,9 @@ class GymEnvironmentAdapter:
         if not isinstance(action_dict, Mapping) or list(action_dict) != [agent]:
             raise ValueError(f"step takes {{{agent!r}: action}} and no other agent, got {action_dict!r}.")
         action = action_dict[agent]
-        with self._lock:
-            self._check_open()
-            observation, reward, terminated, truncated, info = self._env.step(
-                checked_action(self._env.action_space, action)
-            )
+        with self._in_use():
+            checked = checked_action(self._env.action_space, action)
+            observation, reward, terminated, truncated, info = self._env.step(checked)
             self.frame = self._env.render() if self._render else None
             info = {**info, "terminated": bool(terminated), "truncated": bool(truncated)}
         done = bool(terminated or truncated)
@@ -120,16 +156,12 @@ class GymEnvironmentAdapter:
 
     def close(self) -> None:
         """Close the environment, and any that is waiting. Closing again does nothing."""
-        with self._lock:
-            if self._closed:
-                return
-            self._closed = True
-            waiting, self._next = self._next, None
-            try:
-                self._env.close()
-            finally:
-                if waiting:
-                    waiting[1].close()
+        with self._lock, contextlib.ExitStack() as closing:
+            if self._next:
+                closing.callback(self._next[1].close)
+            if not self._closed:
+                closing.callback(self._env.close)
+            self._closed, self._next = True, None
 
     def __enter__(self) -> Self:
         return self
@@ -141,6 +173,9 @@ class GymEnvironmentAdapter:
         env_id = resolve_name(name)
         return env_id, self._make(env_id, **({"render_mode": "rgb_array"} if self._render else {}))
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise RuntimeError("This adapter is closed. Make a new GymEnvironmentAdapter.")
+    @contextlib.contextmanager
+    def _in_use(self) -> Iterator[None]:
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("This adapter is closed. Make a new GymEnvironmentAdapter.")
+            yield

@@ -44,18 +44,8 @@ class AtariWrapper(gym.wrappers.AtariPreprocessing):
         fire_on_reset: bool = False,
         max_episode_steps: int | None = None,
     ) -> None:
-        gym.utils.RecordConstructorArgs.__init__(
-            self,
-            noop_max=noop_max,
-            frame_skip=frame_skip,
-            screen_size=screen_size,
-            terminal_on_life_loss=terminal_on_life_loss,
-            grayscale_obs=grayscale_obs,
-            scale_obs=scale_obs,
-            clip_reward=clip_reward,
-            fire_on_reset=fire_on_reset,
-            max_episode_steps=max_episode_steps,
-        )
+        options = {name: value for name, value in dict(locals()).items() if name not in ("self", "env", "__class__")}
+        gym.utils.RecordConstructorArgs.__init__(self, **options)  # so that `gymnasium.make(env.spec)` makes it again
         _check_emulator(env)
         sides = screen_size if isinstance(screen_size, tuple | list) else (screen_size, screen_size)
         if len(sides) != 2:
@@ -78,18 +68,18 @@ class AtariWrapper(gym.wrappers.AtariPreprocessing):
 
         shape = (*self.ale.getScreenDims(), *(() if grayscale_obs else (3,)))
         self.obs_buffer = [np.zeros(shape, np.uint8), np.zeros(shape, np.uint8)]  # The newest screen is first.
-        self._joystick = _joystick(env)
+        self._direct_actions = _direct_actions(env)
         self._started = False
         self._steps = 0
         self._score = 0.0
-        self._unpaid_reward = 0.0  # Earned by firing during a reset; the next step pays it.
+        self._reset_reward = 0.0  # Earned by firing during a reset, and added to the next step's.
         self._between_lives = False
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         if not self._started:
             raise gym.error.ResetNeeded("Call reset() before step().")
         action = checked_action(self.action_space, action)
-        reward, self._unpaid_reward = self._unpaid_reward, 0.0
+        reward, self._reset_reward = self._reset_reward, 0.0
         for _ in range(self.frame_skip):
             frame_reward, terminated, truncated, info = self._play_frame(action)
             reward += float(frame_reward)
@@ -105,7 +95,7 @@ class AtariWrapper(gym.wrappers.AtariPreprocessing):
         truncated = truncated or (self.max_episode_steps is not None and self._steps >= self.max_episode_steps)
         self.game_over = terminated or truncated
         self._between_lives = life_lost and not self.game_over
-        info = {**info, **self._counters(), "raw_reward": reward}
+        info = {**info, **self._game_info(), "raw_reward": reward}
         if self.terminal_on_life_loss:
             info["game_over"] = self.game_over
         if self.clip_reward:
@@ -120,9 +110,9 @@ class AtariWrapper(gym.wrappers.AtariPreprocessing):
         self._between_lives = self.game_over = False
         if self.fire_on_reset:
             for _ in range(self.frame_skip):
-                self._unpaid_reward += self.ale.act(Action.FIRE)
+                self._reset_reward += self.ale.act(Action.FIRE)
                 self._read_screen()
-        return self._get_obs(), {**info, **self._counters()}
+        return self._get_obs(), {**info, **self._game_info()}
 
     def stages(self) -> dict[str, np.ndarray]:
         """How the latest observation was made, in order. Stages that the options turn off are left out.
@@ -138,18 +128,14 @@ class AtariWrapper(gym.wrappers.AtariPreprocessing):
         return {**stages, "observation": self._get_obs()}
 
     def _play_frame(self, action: Any) -> tuple[SupportsFloat, bool, bool, dict[str, Any]]:
-        if self._joystick is None:
+        if self._direct_actions is None:
             return self.env.step(action)[1:]
         ale = self.ale
-        return ale.act(self._joystick[action]), ale.game_over(with_truncation=False), ale.game_truncated(), {}
+        return ale.act(self._direct_actions[action]), ale.game_over(with_truncation=False), ale.game_truncated(), {}
 
-    def _counters(self) -> dict[str, Any]:
-        return {
-            "lives": self.ale.lives(),
-            "episode_frame_number": self.ale.getEpisodeFrameNumber(),
-            "frame_number": self.ale.getFrameNumber(),
-            "score": self._score,
-        }
+    def _game_info(self) -> dict[str, Any]:
+        frames = {"episode_frame_number": self.ale.getEpisodeFrameNumber(), "frame_number": self.ale.getFrameNumber()}
+        return {"lives": self.ale.lives(), **frames, "score": self._score}
 
     def _new_game(self, seed: int | None, options: dict[str, Any] | None) -> dict[str, Any]:
         _, info = self.env.reset(seed=seed, options=options)
@@ -157,7 +143,7 @@ class AtariWrapper(gym.wrappers.AtariPreprocessing):
             self.ale.act(Action.NOOP)  # The emulator can idle even where the agent cannot.
             if self.ale.game_over():
                 self.env.reset(options=options)
-        self._started, self._steps, self._score, self._unpaid_reward = True, 0, 0.0, 0.0
+        self._started, self._steps, self._score, self._reset_reward = True, 0, 0.0, 0.0
         self.lives = self.ale.lives()
         self._read_screen()
         self.obs_buffer[1][:] = self.obs_buffer[0]
@@ -196,10 +182,10 @@ def _check_emulator(env: gym.Env) -> None:
         warnings.warn(message, stacklevel=3)
 
 
-def _joystick(env: gym.Env) -> list[Action] | None:
-    """The emulator's move for each action, or None if something in `env` needs to see every frame.
+def _direct_actions(env: gym.Env) -> list[Action] | None:
+    """The emulator's own code for each action, or None if something in `env` needs to see every frame.
 
-    Sending moves straight to the emulator saves the picture that `env.step` makes of each frame, which nobody reads.
+    Sending these straight to the emulator saves the picture that `env.step` makes of each frame, which nobody reads.
     """
     game: Any = env.unwrapped
     only_checks = all(type(w) in (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker) for w in _wrappers(env))

@@ -1,15 +1,25 @@
 """From what a person types to an id in Gymnasium's registry."""
 
 import difflib
+import importlib
 import re
+import warnings
 
 import ale_py
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from workbench.envs.families import FAMILIES, register_family
-
 gym.register_envs(ale_py)
+
+# The packages whose environments work by name. From how their ids begin, in lower case and without punctuation, to the
+# modules to import and what pip installs.
+FAMILIES = {
+    "minigrid": (["minigrid"], "minigrid"),
+    "babyai": (["minigrid"], "minigrid"),
+    "minatar": (["minatar.gym"], "minatar"),
+    "dmcontrol": (["dm_control", "shimmy"], '"shimmy[dm-control]"'),
+    "crafter": (["workbench.envs.crafter"], "crafter"),
+}
 
 
 def resolve_name(name: str) -> str:
@@ -23,10 +33,12 @@ def resolve_name(name: str) -> str:
     name = name.strip()
     if ":" in name:
         module, _, rest = name.partition(":")
-        raise ValueError(f"{name!r} names a module. Run `import {module}` first, then use the name {rest!r}.")
+        raise ValueError(
+            f"{name!r} names a module. Run `import {module}` (shell: --import {module}), then use {rest!r}."
+        )
     for family in FAMILIES:
-        if _plain(name).startswith(family) and not _matching(name):
-            register_family(family, name)
+        if plain(name).startswith(family) and not _matching(name):
+            _import_family(family, name)
     if name in gym.registry:
         return name
 
@@ -34,7 +46,7 @@ def resolve_name(name: str) -> str:
     if not specs:
         near = _near_names(name)
         hint = f" Did you mean {', '.join(near)}?" if near else ""
-        raise ValueError(f"Unknown environment {name!r}.{hint} If a package provides it, import that package first.")
+        raise ValueError(f"Unknown environment {name!r}.{hint} If a package provides it, import it (shell: --import).")
     # `pong` means ALE/Pong, not its older alias Pong, and `cartpole` means CartPole, not the port phys2d/CartPole.
     specs = [spec for spec in specs if spec.namespace == ("ALE" if is_atari(spec.id) else None)] or specs
     if len({(spec.namespace, spec.name) for spec in specs}) > 1:
@@ -42,12 +54,24 @@ def resolve_name(name: str) -> str:
     return max(specs, key=lambda spec: spec.version or 0).id
 
 
+def _import_family(family: str, name: str) -> None:
+    """Put the ids of `family` in Gymnasium's registry, because `name` looks like one of them."""
+    modules, package = FAMILIES[family]
+    try:
+        with warnings.catch_warnings():  # dm_control would turn on every DeprecationWarning, for good
+            imported = [importlib.import_module(module) for module in modules]
+    except ImportError as error:
+        raise ImportError(f"{name} needs a package that is missing ({error}). Run: pip install {package}") from error
+    if family == "minatar" and "MinAtar/Breakout-v0" not in gym.registry:  # the others register on import
+        imported[0].register_envs()
+
+
 def _near_names(name: str, count: int = 5) -> list[str]:
     """The current ids that contain `name` or are spelt nearly like it, best first."""
     title = _split(name)[1]
     ids: dict[str, list[str]] = {}
     for spec in current_specs():
-        ids.setdefault(_plain(spec.name), []).append(spec.id)
+        ids.setdefault(plain(spec.name), []).append(spec.id)
     containing = sorted((known for known in ids if title and title in known), key=len)
     titles = dict.fromkeys(containing + difflib.get_close_matches(title, ids, count))
     return [env_id for known in titles for env_id in ids[known]][:count]
@@ -66,13 +90,8 @@ def is_atari(env_id: str) -> bool:
 
 def _matching(name: str) -> list[EnvSpec]:
     namespace, title, version = _split(name)
-    return [
-        spec
-        for spec in list(gym.registry.values())
-        if _plain(spec.name) == title
-        and namespace in (None, _plain(spec.namespace or ""))
-        and version in (None, spec.version)
-    ]
+    specs = [spec for spec in list(gym.registry.values()) if plain(spec.name) == title]
+    return [s for s in specs if namespace in (None, plain(s.namespace or "")) and version in (None, s.version)]
 
 
 def _split(name: str) -> tuple[str | None, str, int | None]:
@@ -81,8 +100,9 @@ def _split(name: str) -> tuple[str | None, str, int | None]:
     version = re.search(r"[-_ ]v(\d+)$", title, re.IGNORECASE)
     if version:
         title = title[: version.start()]
-    return _plain(namespace) if slash else None, _plain(title), int(version[1]) if version else None
+    return plain(namespace) if slash else None, plain(title), int(version[1]) if version else None
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
+    """A name in lower case, without spaces or punctuation."""
     return re.sub(r"[\W_]", "", text).lower()
