@@ -183,9 +183,11 @@ def test_the_authors_files(tmp_path):
     "change, message",
     [
         ({"ys": [1, 2]}, "Curve 2 .* one length"),
-        ({"ys": [1, "2,5", 3]}, "'2,5' is not a number"),
+        ({"ys": [1, "2,5", 3]}, "ys\\[1\\] must be a valid number, not '2,5'"),
         ({"ys": [None] * 3}, "at least one score"),
-        ({"xs": [-1, 2, 3]}, "no x below 0"),
+        ({"xs": [-1, 2, 3]}, r"xs\[0\] must be greater than or equal to 0"),
+        ({"ys": [1, 2, np.inf]}, "infinite"),
+        ({"task": None}, "task must be"),
         ({"seed": 0}, "comes twice"),
     ],
 )
@@ -200,11 +202,19 @@ def test_published_files_as_they_come(tmp_path, monkeypatch):
     text = json.dumps([entry])
     for data in text.encode("utf-8-sig"), text.encode("utf-16"), gzip.compress(text.encode()):
         path.write_bytes(data)
-        assert published.read_published(path)["a"]["(published)"][0].to_dict() == {10: 1, 30: 3}
-    write(path, [entry | {"method": "Ours"}, entry | {"task": " A", "seed": 1, "method": "OURS "}])
+        assert published.read_published(path)["a"]["(published)"]["0"].to_dict() == {10: 1, 30: 3}
+    write(path, [entry | {"method": "Ours"}, entry | {"task": " A", "seed": 1, "method": "Ours "}])
     assert len(published.read_published(path)["a"]["Ours (published)"]) == 2
     monkeypatch.setattr(published, "MOST_BYTES", 1000)
-    for data in b"", b"task,xs", b"{}", b"[1]", gzip.compress(text.encode())[:30], gzip.compress(b" " * 1001 + b"[]"):
+    for data in (
+        b"",
+        b"task,xs",
+        b"{}",
+        b"[1]",
+        b"[{}]",
+        gzip.compress(text.encode())[:30],
+        gzip.compress(b" " * 1001 + b"[]"),
+    ):
         path.write_bytes(data)
         with pytest.raises(ValueError, match="cannot be read: .* A scores file is"):
             published.read_published(path)

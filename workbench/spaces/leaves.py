@@ -120,7 +120,7 @@ def _unflatten_choices(space: Any, flat: Any, nearest: bool = False) -> Any:
 
 @flatten.register
 def _flatten_text(space: Text, x: Any) -> Array:
-    def encode(text: Any) -> np.ndarray:
+    def encode(text: Any) -> Any:
         if not isinstance(text, str) or not space.min_length <= len(text) <= space.max_length:
             lengths = f"{space.min_length} to {space.max_length}"
             raise ValueError(f"expected a string of {lengths} characters, got {reprlib.repr(text)}")

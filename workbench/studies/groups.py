@@ -17,7 +17,7 @@ from workbench.training.settings import UNSAVED, Settings
 
 MOST_FOLDERS = 50_000
 MOST_IN_A_LABEL = 3
-_NO_TREATMENT = (*UNSAVED, "seed", "log_every", "save_every", "step", "update")
+_IGNORED = (*UNSAVED, "seed", "log_every", "save_every", "step", "update")  # when runs are grouped
 
 
 @dataclasses.dataclass
@@ -26,7 +26,7 @@ class Run:
     env: str
     index: dict[str, Any]
     metrics: pd.DataFrame
-    facts: dict[str, Any]  # all that could make it a different treatment
+    config: dict[str, Any]  # what decides its group
 
 
 def read_runs(sources: Any, notes: list[str]) -> list[Run]:
@@ -79,24 +79,24 @@ def _read(path: Path, folder: RunFolder, name: str | None) -> Run:
         f"{key} was {change[key][0]} until step {change['step']}"
         for change in index["changes"]
         for key in change
-        if key not in _NO_TREATMENT
+        if key not in _IGNORED
     ]
-    facts = {
+    config = {
         "name": name,
         **{key if key == "pixels" else f"env.{key}": value for key, value in index["env"]["options"].items()},
         **{part: labels.get(part, text) for part, text in index["parts"].items()},
-        **{key: value for key, value in settings.items() if key not in _NO_TREATMENT},
+        **{key: value for key, value in settings.items() if key not in _IGNORED},
         "earlier": "; ".join(changes) or None,
     }
-    facts = {key: json.dumps(v, sort_keys=True) if isinstance(v, dict | list) else v for key, v in facts.items()}
-    return Run(path, env, index, metrics, facts)
+    config = {key: json.dumps(v, sort_keys=True) if isinstance(v, dict | list) else v for key, v in config.items()}
+    return Run(path, env, index, metrics, config)
 
 
 def differing(runs: list[Run]) -> list[str]:
-    """The facts that differ between runs of one environment."""
-    names = dict.fromkeys(name for run in sorted(runs, key=lambda run: -len(run.facts)) for name in run.facts)
+    """The entries of `config` that differ between runs of one environment."""
+    names = dict.fromkeys(name for run in sorted(runs, key=lambda run: -len(run.config)) for name in run.config)
     envs = len({run.env for run in runs})
-    return [name for name in names if len({(run.env, run.facts.get(name)) for run in runs}) > envs]
+    return [name for name in names if len({(run.env, run.config.get(name)) for run in runs}) > envs]
 
 
 def grouped(runs: list[Run], notes: list[str]) -> dict[str, dict[str, list[Run]]]:
@@ -104,20 +104,20 @@ def grouped(runs: list[Run], notes: list[str]) -> dict[str, dict[str, list[Run]]
     names = shown = differing(runs)
 
     def count(keys: list[str]) -> int:
-        return len({(run.env, *map(run.facts.get, keys)) for run in runs})
+        return len({(run.env, *map(run.config.get, keys)) for run in runs})
 
     if len(names) > MOST_IN_A_LABEL:  # as between presets: name only enough to tell the groups apart
         shown = [name for at, name in enumerate(names) if count(names[: at + 1]) > count(names[:at])]
     more = f" (+{len(names) - len(shown)} more)" * (shown != names)
 
     def order(run: Run) -> list[tuple[int, Any]]:
-        values = map(run.facts.get, names)
+        values = map(run.config.get, names)
         return [(0, 0) if v is None else (2, v) if isinstance(v, str) else (1, v) for v in values]
 
     groups: dict[str, dict[str, dict[int, Run]]] = {run.env: {} for run in runs}
     for run in sorted(runs, key=lambda run: (order(run), -run.index["counters"]["steps"])):
-        words = [f"{name}={run.facts.get(name)}" for name in shown if name != "name"]
-        label = ", ".join([str(run.facts["name"])] * (run.facts["name"] is not None) + words) + more or "your runs"
+        words = [f"{name}={run.config.get(name)}" for name in shown if name != "name"]
+        label = ", ".join([str(run.config["name"])] * (run.config["name"] is not None) + words) + more or "your runs"
         kept = groups[run.env].setdefault(label, {}).setdefault(run.index["settings"]["seed"], run)
         if kept is not run:
             notes.append(

@@ -1,17 +1,19 @@
 """The interquartile mean over seeds, and its bootstrap interval, along each group's training."""
 
 import dataclasses
+import functools
 import os
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 import pandas as pd
+from pydantic import Field
 
-from workbench.checks import check_names, checked_number
-from workbench.studies.groups import Run, differing, grouped, read_runs
-from workbench.studies.published import read_published, task_of
+from workbench.checks import Count, check_names, checked
+from workbench.studies.groups import differing, grouped, read_runs
+from workbench.studies.published import read_published, seeds_in_steps
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 ENOUGH_SEEDS = 5
 RESAMPLES = 2000
 _COLUMN_OF = {"steps": "step", "seconds": "seconds"}
+_MARGIN = 1 + 1e-9  # keeps a value on the edge of a window inside it, despite rounding
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,14 +69,15 @@ class Study:
         return self.table[["env", "group", "seeds", self.x, "iqm", "low", "high"]].to_string(index=False)
 
 
+@checked
 def compare(
     runs: Any,
     x: str = "steps",
     metric: str = "score",
     *,
-    points: int = 20,
-    published: str | os.PathLike[str] | None = None,
-    frames_per_step: int | None = None,
+    points: Annotated[Count, Field(le=1000)] = 20,
+    published: Path | None = None,
+    frames_per_step: Count | None = None,
     warn: bool = True,
 ) -> Study:
     """Compare runs, live or finished, grouped by the settings that differ.
@@ -94,9 +98,6 @@ def compare(
         FileNotFoundError: If `runs` holds no saved run.
     """
     check_names("x", [x], _COLUMN_OF, {"time": "seconds", "wall time": "seconds"})
-    points = checked_number("points", points, int, (1, 1000))
-    if frames_per_step is not None:
-        frames_per_step = checked_number("frames_per_step", frames_per_step, int)
     if published is not None and (x, metric) != ("steps", "score"):
         raise ValueError("A published file holds scores by frames, so it needs x='steps' and metric='score'.")
     tasks = None if published is None else read_published(published)
@@ -114,24 +115,30 @@ def compare(
     curves, table, names = [], [], differing(usable)
     for env, groups in grouped(usable, notes).items():
         totals = {label: [run.index["counters"][x] for run in group] for label, group in groups.items()}
-        common, reach = min(map(min, totals.values())), max(map(min, totals.values()))
-        edges = common + reach / points * np.arange(-points, points + 1)
+        ends = {label: min(values) for label, values in totals.items()}  # a curve stops with its shortest run
+        common, longest = min(ends.values()), max(ends.values())
+        edges = common + longest / points * np.arange(-points, points + 1)
         for label, group in groups.items():
-            end = min(totals[label])
             seeds = [run.metrics.set_index(_COLUMN_OF[x])[metric].dropna() for run in group]
-            curve = _curve(seeds, edges[edges <= end * (1 + 1e-9)], keep=common)
-            facts = {name: group[0].facts.get(name) for name in names if name != "name"}
+            curve = _curve(seeds, edges[edges <= ends[label] * _MARGIN], point_at=common)
+            config = {name: group[0].config.get(name) for name in names if name != "name"}
             curves.append(curve.assign(env=env, group=label, published=False))
-            table.append({"env": env, "group": label, **facts, "seeds": len(group), x: common, **_at(curve, common)})
+            table.append({"env": env, "group": label, **config, "seeds": len(group), x: common, **_at(curve, common)})
             latest = max(max(seed.index[seed.index <= common], default=0) for seed in seeds)
             if curve.empty:
                 notes.append(f"{env}, {label}: no curve, since one run ends before another's first {metric}.")
             elif 0 < latest < 0.8 * common:
                 notes.append(f"{env}, {label}: the {metric} at {common:,.0f} {x} is the one logged at {latest:,.0f}.")
-            if end < 0.75 * max(totals[label]):
-                notes.append(f"{env}, {label}: the curve stops with its shortest run, at {end:,.0f} {x}.")
-        for label, seeds in _published_for(env, groups, tasks, frames_per_step, reach, notes).items():
-            end = _beyond(seeds, reach)
+            if ends[label] < 0.75 * max(totals[label]):
+                notes.append(f"{env}, {label}: the curve stops with its shortest run, at {ends[label]:,.0f} {x}.")
+        theirs = seeds_in_steps(tasks, sum(groups.values(), []), frames_per_step, notes) if tasks else {}
+        for label, seeds in theirs.items():
+            if (start := max(seed.index[0] for seed in seeds)) > longest:
+                notes.append(f"{env}, {label}: the scores begin at {start:,.0f} steps, after your runs end.")
+                continue
+            # Far enough for every seed to have a score at or after the end of your runs, if all go that far.
+            end = max(seed.index[min(seed.index.searchsorted(longest), len(seed) - 1)] for seed in seeds)
+            end = min(end, *(seed.index[-1] for seed in seeds))
             curve = _curve(seeds, np.append(edges[edges < end], end))
             curves.append(curve.assign(env=env, group=label, published=True))
             table.append({"env": env, "group": label, "seeds": len(seeds), x: common, **_at(curve, common)})
@@ -147,67 +154,31 @@ def compare(
     return Study(x, metric, joined, pd.DataFrame(table), notes, metrics)
 
 
-def _curve(seeds: list[pd.Series], edges: np.ndarray, keep: float | None = None) -> pd.DataFrame:
+def _curve(seeds: list[pd.Series], edges: np.ndarray, point_at: float | None = None) -> pd.DataFrame:
     """A seed's value in a window is the mean of what it logged there, or else its value in the window before.
 
-    A window's point stands where the last of its values was logged, except that there is one at the edge `keep`.
+    A window's point stands where the last of its values was logged, except that there is one at the edge `point_at`.
     """
     from scipy import stats  # slow to import, and training does without it
 
-    def iqm(values: np.ndarray, axis: int) -> np.ndarray:
-        return stats.trim_mean(values, 0.25, axis)
-
-    inside = [seed[seed.index <= edges[-1] * (1 + 1e-9)] for seed in seeds]
-    windows = [seed.groupby(np.searchsorted(edges * (1 + 1e-9), seed.index)) for seed in inside]
+    inside = [seed[seed.index <= edges[-1] * _MARGIN] for seed in seeds]
+    windows = [seed.groupby(np.searchsorted(edges * _MARGIN, seed.index)) for seed in inside]
     places = pd.concat([window.apply(lambda seed: seed.index.max()) for window in windows], axis=1).max(axis=1)
-    if keep is not None:
-        places.loc[np.searchsorted(edges, keep)] = keep
+    if point_at is not None:
+        places.loc[np.searchsorted(edges, point_at)] = point_at
     means = pd.concat([window.mean() for window in windows], axis=1).reindex(places.index.sort_values())
     means = means.ffill().dropna()
-    values, low, high = means.to_numpy(float), np.nan, np.nan
-    if len(seeds) > 1 and len(values):
-        options = {"n_resamples": RESAMPLES, "method": "percentile", "batch": 200, "rng": 0}
-        low, high = stats.bootstrap([values], iqm, axis=1, **options).confidence_interval
-    middle = iqm(values, 1) if len(values) else np.empty(0)
-    xs = places[means.index].to_numpy(float)
-    return pd.DataFrame({"x": xs, "seeds": len(seeds), "iqm": middle, "low": low, "high": high})
+    curve = pd.DataFrame({"x": places[means.index].to_numpy(float), "seeds": len(seeds)})
+    curve[["iqm", "low", "high"]] = np.nan
+    if len(values := means.to_numpy(float)):
+        iqm = functools.partial(stats.trim_mean, proportiontocut=0.25)
+        curve["iqm"] = iqm(values, axis=1)
+        if len(seeds) > 1:
+            options = {"n_resamples": RESAMPLES, "method": "percentile", "vectorized": True, "batch": 200, "rng": 0}
+            curve["low"], curve["high"] = stats.bootstrap([values], iqm, axis=1, **options).confidence_interval
+    return curve
 
 
 def _at(curve: pd.DataFrame, x: float) -> dict[str, float]:
     names = ("iqm", "low", "high")
     return {name: np.interp(x, curve["x"], curve[name], np.nan, np.nan) if len(curve) else np.nan for name in names}
-
-
-def _beyond(seeds: list[pd.Series], reach: float) -> float:
-    """Far enough for every seed to have a score at or after `reach`, but no farther than the shortest goes."""
-    firsts = [seed.index[min(seed.index.searchsorted(reach), len(seed) - 1)] for seed in seeds]
-    return min(max(firsts), *(seed.index[-1] for seed in seeds))
-
-
-def _published_for(
-    env: str,
-    groups: dict[str, list[Run]],
-    tasks: dict[str, dict[str, list[pd.Series]]] | None,
-    frames_per_step: int | None,
-    reach: float,
-    notes: list[str],
-) -> dict[str, list[pd.Series]]:
-    """The published seeds of this environment by label, indexed by steps."""
-    runs = [run for group in groups.values() for run in group]
-    if tasks is None:
-        return {}
-    if (task := task_of(runs[0])[0]) not in tasks:
-        notes.append(f"The published file has no scores for {env}.")
-        return {}
-    repeat, *others = {task_of(run)[1] or frames_per_step for run in runs}
-    if repeat is None:
-        raise ValueError(f"Published scores count frames. Say how many make one step of {env}: frames_per_step=...")
-    if others:
-        raise ValueError(f"These runs of {env} differ in frame_skip, so no one curve fits them. Compare them apart.")
-    if options := sorted({name for run in runs for name in run.index["env"]["options"]}):
-        notes.append(f"Your runs of {env} set {', '.join(options)}. Check that the published ones did the same.")
-    scores = {label: [seed.set_axis(seed.index / repeat) for seed in seeds] for label, seeds in tasks[task].items()}
-    if (start := min(max(seed.index[0] for seed in seeds) for seeds in scores.values())) > reach:
-        notes.append(f"The published scores for {env} begin at {start:,.0f} steps, after your runs end.")
-        return {}
-    return scores
