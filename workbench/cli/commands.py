@@ -2,13 +2,12 @@
 
 import contextlib
 import functools
-import importlib
-import re
+import importlib.util
 import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,40 +15,25 @@ import gymnasium as gym
 import tyro
 from tyro.conf import OmitArgPrefixes, Positional, UseAppendAction, arg
 
-from workbench.cli import flags, reporting
-from workbench.cli.flags import COUNT, FOLDER, Count, Folder, Pairs, SettingFlags
-from workbench.cli.lab import open_lab
+from workbench.cli.flags import COUNT, FOLDER, NO_HINT, Count, Folder, Modules, Pairs, RunFlags, pairs, values
+from workbench.cli.lab import lab
+from workbench.cli.reporting import reports
 from workbench.envs import resolve_name
 from workbench.experiment import Experiment
 from workbench.studies import sweeps
-from workbench.training.settings import PRESETS
 
-Modules = Annotated[UseAppendAction[tuple[str, ...]], arg(name="import", metavar="MODULE")]
-_NO_DEFAULT = arg(help_behavior_hint="")
-Preset = Annotated[str | None, arg(metavar="|".join(PRESETS), help_behavior_hint="(default: quick)")]
 _REFUSALS = (ValueError, TypeError, ImportError, RuntimeError, FloatingPointError, MemoryError, gym.error.Error)
-# The library's advice, and the same for a shell.
-_ADVICE = {
-    r"seeds=\[\.\.\.\]": "--seeds",
-    r"Experiment\.load\(folder, lr=\.\.\.\)": "`workbench train --folder FOLDER --lr ...`",
-    r"import that package first": "add --import MODULE",
-    r"Run `import (\S+)` first": r"Add `--import \1`",
-}
 
 
 def train(
-    env: Annotated[Positional[str | None], arg(metavar="ENV"), _NO_DEFAULT] = None,
+    env: Annotated[Positional[str | None], arg(metavar="ENV"), NO_HINT] = None,
     folder: Annotated[Path | None, FOLDER, arg(help_behavior_hint="(default: runs/ENV)")] = None,
-    seconds: Annotated[float | None, _NO_DEFAULT] = None,
-    steps: Annotated[int | None, COUNT, _NO_DEFAULT] = None,
-    updates: Annotated[int | None, COUNT, _NO_DEFAULT] = None,
-    preset: Preset = None,
-    pixels: bool = False,
-    env_options: Pairs = (),
-    modules: Modules = (),
+    seconds: Annotated[float | None, NO_HINT] = None,
+    steps: Annotated[int | None, COUNT, NO_HINT] = None,
+    updates: Annotated[int | None, COUNT, NO_HINT] = None,
     tensorboard: bool = False,
     *,
-    settings: OmitArgPrefixes[SettingFlags],
+    run: OmitArgPrefixes[RunFlags],
 ) -> None:
     """Train an agent, or go on with a saved run. Ctrl-C and SIGTERM save first.
 
@@ -59,45 +43,32 @@ def train(
         seconds: Train for this many more seconds. Of several limits, the first reached ends training.
         steps: Train for this many more environment steps.
         updates: Train for this many more updates.
-        preset: The settings to start from.
-        pixels: Learn from the rendered picture.
-        env_options: Options for the environment, as in obs_type=ram.
-        modules: Import a module of yours that registers the environment.
         tensorboard: Also write the metrics to FOLDER/tensorboard.
     """
     if seconds is None and steps is None and updates is None:
         raise ValueError("Say how much to train, with --seconds, --steps or --updates.")
-    if tensorboard:
-        reporting.require_tensorboard()
-    _import(modules)
-    changes = flags.given_settings(settings)
+    if tensorboard and not importlib.util.find_spec("tensorboard"):
+        raise ImportError("--tensorboard needs a package that is missing. Run: pip install tensorboard")
+    _import(run.modules)
     if env is not None:
         folder = folder or Path("runs", resolve_name(env).replace("/", "-"))
-        options = flags.pairs(env_options)
-        exp = Experiment(env, preset or "quick", folder=folder, pixels=pixels, env_options=options, **changes)
+        exp = Experiment(env, folder=folder, **run.keywords([env]))
     elif folder is None:
         raise ValueError("Name an environment, as in `workbench train cartpole`, or a saved run with --folder.")
-    elif preset or pixels or any(env_options):
+    elif run.preset or run.pixels or any(run.env_options):
         raise ValueError("A saved run keeps its --preset, --pixels and --env-options. Leave them out, or name ENV.")
     else:
-        exp = Experiment.load(folder, **changes)
+        exp = Experiment.load(folder, **run.keywords([]))
 
-    with exp, contextlib.ExitStack() as cleanup:
+    terminal = sys.stderr.isatty()
+    with exp, reports(exp, not terminal, folder.expanduser() / "tensorboard" if tensorboard else None) as callback:
         print(exp, flush=True)
-        terminal = sys.stderr.isatty()
-        reports: list[Callable[[], object]] = [] if terminal else [lambda: print(exp.trainer.status(), flush=True)]
-        if tensorboard:
-            exp.save()  # a folder that holds other files must hold a run
-            reports.append(
-                cleanup.enter_context(reporting.tensorboard_writer(exp, folder.expanduser() / "tensorboard"))
-            )
-        callback = reporting.now_and_then(reports)
         exp.train(seconds=seconds, steps=steps, updates=updates, progress=terminal, callback=callback)
-        print(f"Saved in {folder}: {exp.trainer.status()}")
+        print(f"Saved in {folder}: {exp.status()}")
 
 
 def sweep(
-    envs: Annotated[Positional[tuple[str, ...]], arg(metavar="ENV ...", help_behavior_hint="")],
+    envs: Annotated[Positional[tuple[str, ...]], arg(metavar="ENV ..."), NO_HINT],
     steps: Count,
     folder: Folder = Path("runs/sweep"),
     grid: Annotated[Pairs, arg(metavar="NAME=VALUE,VALUE ...")] = (),
@@ -105,14 +76,10 @@ def sweep(
     cpus: float = 1,
     gpus: float = 0,
     workers: Annotated[int | None, COUNT, arg(help_behavior_hint="(default: as many as fit)")] = None,
-    address: Annotated[str | None, arg(metavar="HOST:PORT"), _NO_DEFAULT] = None,
+    address: Annotated[str | None, arg(metavar="HOST:PORT"), NO_HINT] = None,
     retries: Count = 3,
-    preset: Preset = None,
-    pixels: bool = False,
-    env_options: Pairs = (),
-    modules: Modules = (),
     *,
-    settings: OmitArgPrefixes[SettingFlags],
+    run: OmitArgPrefixes[RunFlags],
 ) -> None:
     """Train every combination of environment, settings and seed, on Ray. The same command again finishes the rest.
 
@@ -127,28 +94,21 @@ def sweep(
         workers: How many runs at a time on this machine.
         address: A Ray cluster, whose nodes all see --folder.
         retries: How often a run whose process was killed is resumed.
-        preset: The settings to start from.
-        pixels: Learn from the rendered picture.
-        env_options: Options for the environments, as in obs_type=ram.
-        modules: Import a module of yours that registers an environment.
     """
-    _import(modules)
-    given = {"preset": preset, "pixels": pixels, "env_options": flags.pairs(env_options)}
-    options: dict[str, Any] = {name: value for name, value in given.items() if value} | flags.given_settings(settings)
-    options |= dict(steps=steps, folder=folder, cpus=cpus, gpus=gpus, workers=workers, address=address, retries=retries)
+    if "seed" in run.settings:
+        raise ValueError("A sweep takes no --seed. Use --seeds.")
+    _import(run.modules)
+    varied = {name.replace("-", "_"): listed for name, listed in pairs(grid, values).items()}
+    options = run.keywords(envs) | dict(cpus=cpus, gpus=gpus, workers=workers, address=address, retries=retries)
     every_seed = sum(seeds, ()) if seeds else (0, 1, 2)
-    result = sweeps.sweep(envs, flags.grid(grid), every_seed, progress=sys.stdout.isatty(), **options)
+    result = sweeps.sweep(envs, varied, every_seed, steps=steps, folder=folder, progress=sys.stdout.isatty(), **options)
     print(result, flush=True)
     if result.tracebacks:
         sys.exit("\n".join(f"workbench: error: {path}: {text}" for path, text in result.tracebacks.items()))
 
 
 def evaluate(
-    folder: Positional[Folder],
-    episodes: Count = 10,
-    seed: Count = 0,
-    max_steps: Count = 27_000,
-    modules: Modules = (),
+    folder: Positional[Folder], episodes: Count = 10, seed: Count = 0, max_steps: Count = 27_000, modules: Modules = ()
 ) -> None:
     """Play a saved run's agent. Each game's return goes to stdout, and their mean to stderr.
 
@@ -166,32 +126,15 @@ def evaluate(
     print(f"Mean of {len(returns)} games: {returns.mean():g}", file=sys.stderr)
 
 
-def lab(
-    folder: Positional[Folder] = Path("notebooks"),
-    jupyter_flags: tyro.conf.Suppress[tuple[str, ...]] = (),
-) -> None:
-    """Open the notebooks in JupyterLab, on localhost. Flags after -- go to JupyterLab.
-
-    Args:
-        folder: Where the notebooks are copied to. One that is there already is left as it is.
-    """
-    open_lab(folder, jupyter_flags)
-
-
 def main() -> None:
     words, jupyter_flags = sys.argv[1:], []
     if words[:1] == ["lab"] and "--" in words:
         words, jupyter_flags = words[: words.index("--")], words[words.index("--") + 1 :]
-    commands: dict[str, Callable[..., None]] = {
-        "train": train,
-        "sweep": sweep,
-        "evaluate": evaluate,
-        "lab": functools.partial(lab, jupyter_flags=tuple(jupyter_flags)),
-    }
+    open_lab = functools.partial(lab, jupyter_flags=tuple(jupyter_flags))
     warnings.formatwarning = lambda message, *_: f"workbench: warning: {message}\n"  # type: ignore[assignment]
     with _plain_refusals(), _exit_codes_of_signals():
         tyro.extras.subcommand_cli_from_dict(
-            commands,
+            {"train": train, "sweep": sweep, "evaluate": evaluate, "lab": open_lab},
             prog="workbench",
             description="Train DreamerV3 on any Gymnasium environment, and look inside.",
             args=words,
@@ -210,7 +153,7 @@ def _import(modules: Sequence[str]) -> None:
 
 @contextlib.contextmanager
 def _plain_refusals() -> Iterator[None]:
-    """A refusal is one message. A fault elsewhere, as in the user's environment, keeps its traceback."""
+    """An error that the package raises is one message. One from elsewhere, such as user code, keeps its traceback."""
     try:
         yield
     except (OSError, *_REFUSALS) as error:
@@ -219,10 +162,7 @@ def _plain_refusals() -> Iterator[None]:
         raiser = frame.f_globals.get("__name__", "").partition(".")[0]
         if not isinstance(error, OSError) and raiser not in ("workbench", "gymnasium", "importlib"):
             raise
-        message = str(error)
-        for python, shell in _ADVICE.items():
-            message = re.sub(python, shell, message)
-        sys.exit(f"workbench: error: {message}")
+        sys.exit(f"workbench: error: {error}")
 
 
 @contextlib.contextmanager

@@ -1,33 +1,35 @@
-"""The kinds of flag that tyro lacks: a count such as 1e3, a Python literal, and NAME=VALUE."""
+"""The kinds of flag that tyro lacks: a Python literal, NAME=VALUE, and a setting that may be left out."""
 
 import ast
 import dataclasses
+import inspect
 import re
 import typing
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
+import gymnasium as gym
 from tyro.conf import UseAppendAction, arg
 from tyro.constructors import PrimitiveConstructorSpec
 
-from workbench.training.settings import Settings
+from workbench.envs import AtariWrapper, resolve_name
+from workbench.models.registry import PRESETS
+from workbench.settings import Settings
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
 def value(text: str) -> Any:
-    """The Python literal that `text` spells, or else the text itself."""
+    """The one Python literal that `text` spells, or else the text itself, if that cannot be a mistyped literal."""
     try:
-        return _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(text)
-    except (ValueError, SyntaxError):
-        return text
-
-
-def _count(text: str) -> float:
-    """A fraction is passed on, for the library to refuse by name."""
-    return int(text) if text.isdigit() else int(number) if (number := float(text)).is_integer() else number
+        (literal,) = ast.literal_eval(f"[{text},]")
+        return literal
+    except (ValueError, SyntaxError, TypeError):
+        if set(text) & set(",()[]{}'\""):
+            fix = "Put spaces between options, not commas. Text with commas or brackets needs quotes: \"'a,b'\""
+            raise ValueError(f"{text!r} is not one value. {fix}.") from None
+        return _WORDS.get(text.strip().lower(), text.strip())
 
 
 def _folder(text: str) -> Path:
@@ -40,56 +42,86 @@ def _word(metavar: str, read: Callable[[str], Any]) -> Any:
     return PrimitiveConstructorSpec(1, metavar, lambda words: read(words[0]), lambda _: True, lambda one: [str(one)])
 
 
-COUNT, FOLDER = _word("INT", _count), _word("FOLDER", _folder)
+NO_HINT = arg(help_behavior_hint="")
+COUNT, FOLDER = _word("INT", value), _word("FOLDER", _folder)  # A count may be 1e5. The library checks it.
 Count = Annotated[int, COUNT]
 Folder = Annotated[Path, FOLDER]
-Pairs = Annotated[UseAppendAction[tuple[tuple[str, ...], ...]], arg(metavar="NAME=VALUE ...", help_behavior_hint="")]
+Modules = Annotated[UseAppendAction[tuple[str, ...]], arg(name="import", metavar="MODULE")]
+Pairs = Annotated[UseAppendAction[tuple[tuple[str, ...], ...]], arg(metavar="NAME=VALUE ..."), NO_HINT]
 
 
-def _flag(setting: dataclasses.Field) -> Any:
-    """`Settings` alone judges the values."""
-    described = arg(help=setting.metadata.get("help"), help_behavior_hint="")
-    if setting.name in _DICTS:
-        return typing.Required[Annotated[Pairs, described]]  # tyro cannot leave out a repeatable flag: it gives ()
-    kinds: Any = typing.get_args(setting.type) or [setting.type]
-    metavar = "|".join("None" if kind is type(None) else kind.__name__.upper() for kind in kinds)
-    return Annotated[Any, _word(metavar, str if setting.type is str else value), described]
+def _setting_flag(name: str) -> Any:
+    field = Settings.model_fields[name]
+    meaning = arg(help=field.description, help_behavior_hint="")
+    if name in _DICTS:
+        return typing.Required[Annotated[Pairs, meaning]]  # tyro cannot leave out a repeatable flag: it gives ()
+    return Annotated[Any, _word("VALUE", str if field.annotation is str else value), meaning]
 
 
-_DICTS = [name for name, default in vars(Settings()).items() if isinstance(default, dict)]
-_FLAGS = {setting.name: _flag(setting) for setting in dataclasses.fields(Settings)}
-# tyro leaves out the keys that have no flag, so `--lr-decay None` differs from saying nothing.
+# Given `Settings` itself, tyro would fill in the paper's defaults over the preset's. It leaves out a TypedDict's keys.
+_DICTS = [name for name, default in Settings() if isinstance(default, dict)]
+_FLAGS = {name: _setting_flag(name) for name in Settings.model_fields}
 SettingFlags = typing.TypedDict("SettingFlags", _FLAGS, total=False)  # type: ignore[misc]  # noqa: UP013
 SettingFlags.__doc__ = "Each replaces the preset's value, or the saved run's."
 
 
-def given_settings(flags: Any) -> dict[str, Any]:
-    return {name: pairs(v) if name in _DICTS else v for name, v in flags.items() if v or name not in _DICTS}
+@dataclasses.dataclass
+class RunFlags:
+    """What to train.
+
+    Attributes:
+        preset: The settings to start from.
+        pixels: Learn from the rendered picture.
+        env_options: Options for the environment, as in obs_type=ram.
+        modules: Import a module of yours that registers the environment.
+    """
+
+    settings: SettingFlags
+    preset: Annotated[str | None, arg(metavar="|".join(PRESETS), help_behavior_hint="(default: quick)")] = None
+    pixels: bool = False
+    env_options: Pairs = ()
+    modules: Modules = ()
+
+    def keywords(self, envs: Iterable[str]) -> dict[str, Any]:
+        """The keywords of `Experiment` that were typed, for these environments."""
+        options = pairs(self.env_options)
+        for env in envs if options else ():
+            _check_switches(resolve_name(env), options)
+        given = {name: v for name, v in self.settings.items() if name not in _DICTS}
+        others = {name: pairs(v) for name, v in typing.cast(Any, self.settings).items() if name in _DICTS}
+        others |= {"preset": self.preset, "pixels": self.pixels, "env_options": options}
+        return given | {name: v for name, v in others.items() if v}
 
 
-def pairs(repeats: Iterable[Iterable[str]]) -> dict[str, Any]:
+def _check_switches(env_id: str, options: Mapping[str, Any]) -> None:
+    """An option whose default is True or False takes nothing else, since Python counts any text as true."""
+    spec, defaults = gym.registry[env_id], {}
+    maker = spec.entry_point
+    maker = gym.envs.registration.load_env_creator(maker) if isinstance(maker, str) else maker
+    makers = [base.__init__ for base in maker.__mro__] if isinstance(maker, type) else [maker]  # type: ignore[misc]
+    for function in AtariWrapper, *filter(inspect.isfunction, reversed(makers)):
+        defaults |= {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
+    for name, given in options.items():
+        if isinstance(spec.kwargs.get(name, defaults.get(name)), bool) and given not in (True, False, None):
+            raise ValueError(f"{name} must be true or false, not {given!r}.")
+
+
+def pairs(repeats: Iterable[Iterable[str]], read: Callable[[str], Any] = value) -> dict[str, Any]:
     """`[["map_name=8x8"], ["is_slippery=false"]]` gives `{"map_name": "8x8", "is_slippery": False}`."""
     result = {}
     for word in (word for words in repeats for word in words):
-        name, equals, text = word.partition("=")
-        if not (name and equals):
-            raise ValueError(f"Expected NAME=VALUE, as in max_episode_steps=200, but got {word!r}.")
-        if text.lower() in ("no", "n", "off"):
-            warnings.warn(f"{word} gives the text {text!r}, which counts as true. Write {name}=false.", stacklevel=1)
-        result[name] = value(text)
-    return result
-
-
-def grid(repeats: Iterable[Iterable[str]]) -> dict[str, list[Any]]:
-    """`[["size=1m,12m", "lr-decay=None,1e3"]]` gives `{"size": ["1m", "12m"], "lr_decay": [None, 1000.0]}`."""
-    result = {}
-    for word in (word for words in repeats for word in words):
         name, _, text = word.partition("=")
-        name, text = name.strip().replace("-", "_"), text.strip().removeprefix("[").removesuffix("]")
-        if not (name and text) or name in result or re.search(r"\d,0\d", text):
-            raise ValueError(
-                f"Expected each setting once, with commas only between values, as in lr=1e-3,3e-3, but got {word!r}."
-            )
-        listed = value(f"[{text}]")
-        result[name] = listed if isinstance(listed, list) else [value(part.strip()) for part in text.split(",")]
+        if not (name and text) or name in result:
+            raise ValueError(f"Expected NAME=VALUE with each name once, as in lr=1e-3, but got {word!r}.")
+        result[name] = read(text)
     return result
+
+
+def values(text: str) -> list[Any]:
+    """`1m,12m` gives `["1m", "12m"]`. The list may be in square brackets."""
+    text = text.strip().removeprefix("[").removesuffix("]")
+    if "{" in text:  # dicts hold commas of their own
+        return value(f"[{text}]")
+    if re.search(r"(^|,)\s*(,|$|0\d)", text):  # as in 1,000
+        raise ValueError(f"Expected commas only between values, as in lr=1e-3,3e-3, but got {text!r}.")
+    return [value(word) for word in text.split(",")]

@@ -5,9 +5,11 @@ import importlib.util
 import os
 import shutil
 import sys
-from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+
+from tyro.conf import Positional, Suppress
+
+from workbench.cli.flags import Folder
 
 MODEL = "pong"  # the saved run that the dream notebook opens
 
@@ -28,12 +30,15 @@ def copy_notebooks(folder: Path) -> list[Path]:
     return [folder / original.name for original in originals]
 
 
-def open_lab(folder: Path, jupyter_flags: Sequence[str]) -> NoReturn:
-    """Become JupyterLab, so that signals and the exit code are its own."""
+def lab(folder: Positional[Folder] = Path("notebooks"), jupyter_flags: Suppress[tuple[str, ...]] = ()) -> None:
+    """Open the notebooks in JupyterLab, on localhost. Flags after -- go to JupyterLab.
+
+    Args:
+        folder: Where the notebooks are copied to. One that is there already is left as it is.
+    """
     if not all(importlib.util.find_spec(module) for module in ("jupyterlab", "ipywidgets", "anywidget")):
-        raise ImportError(
-            'The notebooks need jupyterlab, ipywidgets and anywidget. Run: pip install "dreamer-workbench[lab]"'
-        )
+        raise ImportError('The notebooks need JupyterLab and its widgets. Run: pip install "dreamer-workbench[lab]"')
     first = copy_notebooks(folder.expanduser().resolve())[0]
     os.chdir(first.parent)
+    # This process becomes JupyterLab, so that signals and the exit code are its own.
     os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", first.name, "--ip=localhost", *jupyter_flags])

@@ -1,7 +1,6 @@
-"""What a run tells the world while it trains away from a notebook: lines for a log, and TensorBoard's files."""
+"""What a run reports while it trains away from a notebook: lines for a log, and TensorBoard's files."""
 
 import contextlib
-import importlib.util
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,47 +10,37 @@ from workbench.experiment import Experiment
 EVERY_SECONDS = 30
 
 
-def now_and_then(reports: list[Callable[[], object]]) -> Callable[[], None]:
-    """A callback for `Experiment.train` that makes the `reports` every half minute."""
-    last = time.monotonic()
+@contextlib.contextmanager
+def reports(exp: Experiment, log: bool, tensorboard: Path | None) -> Iterator[Callable[[], None]]:
+    """A callback for `exp.train` that reports every half minute, to the log and to that folder if they are given."""
+    writer, rows_written, last_time = None, 0, time.monotonic()
+    if tensorboard:
+        from torch.utils.tensorboard import SummaryWriter
+
+        exp.save()  # a folder that holds other files must hold a run
+        for earlier in tensorboard.glob("events.out.tfevents.*"):  # may hold rows that a killed process never saved
+            earlier.unlink()
+        writer = SummaryWriter(str(tensorboard))
+
+    def write_new_rows() -> None:
+        nonlocal rows_written
+        if writer:
+            for _, row in exp.metrics.iloc[rows_written:].iterrows():
+                for name, number in row.drop("step").dropna().items():
+                    writer.add_scalar(str(name), number, int(row["step"]))
+                rows_written += 1
+            writer.flush()
 
     def callback() -> None:
-        nonlocal last
-        if time.monotonic() - last > EVERY_SECONDS:
-            for report in reports:
-                report()
-            last = time.monotonic()
+        nonlocal last_time
+        if time.monotonic() - last_time > EVERY_SECONDS:
+            if log:
+                print(exp.status(), flush=True)
+            write_new_rows()
+            last_time = time.monotonic()
 
-    return callback
-
-
-def require_tensorboard() -> None:
-    if not importlib.util.find_spec("tensorboard"):
-        raise ImportError("--tensorboard needs a package that is missing. Run: pip install tensorboard")
-
-
-@contextlib.contextmanager
-def tensorboard_writer(exp: Experiment, folder: Path) -> Iterator[Callable[[], None]]:
-    """Give a function that writes the new rows of `exp.metrics`, which is also called at the end.
-
-    The whole history is written afresh, since earlier files may hold rows that a killed process never saved.
-    """
-    from torch.utils.tensorboard import SummaryWriter
-
-    for earlier in folder.glob("events.out.tfevents.*"):
-        earlier.unlink()
-    written = 0
-
-    def write() -> None:
-        nonlocal written
-        for _, row in exp.metrics.iloc[written:].iterrows():
-            for name, number in row.drop("step").dropna().items():
-                writer.add_scalar(str(name), number, int(row["step"]))
-            written += 1
-        writer.flush()
-
-    with SummaryWriter(str(folder)) as writer:
+    with writer or contextlib.nullcontext():
         try:
-            yield write
+            yield callback
         finally:
-            write()
+            write_new_rows()
