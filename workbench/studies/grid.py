@@ -7,47 +7,36 @@ import itertools
 import json
 import math
 import re
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from workbench.checks import whole
-from workbench.envs import resolve_name
+from workbench.envs.source import EnvSource
 from workbench.models.parts import PARTS
-from workbench.runs import checkpoints, opening
-from workbench.runs.folder import INDEX, RunFolder
-from workbench.training.settings import UNSAVED, Settings, resolve_settings
+from workbench.models.registry import resolve_settings, split_keywords
+from workbench.runs import opening
+from workbench.runs.folder import INDEX, LABELS, RunFolder
+from workbench.settings import UNSAVED
 
 MOST_RUNS = 10_000
+_NAME_THEM = "as in env={'easy': ..., 'hard': ...} or grid={'encoder': {'small': ..., 'large': ...}}"
 
 
 @dataclasses.dataclass
 class Run:
     env: Any
-    arguments: dict[str, Any]  # the keywords of `Experiment`
-    labels: dict[str, str]  # the names of the environment and of own parts
+    keywords: dict[str, Any]  # of `Experiment`
+    labels: dict[str, str]  # the names of the environment and of the user's own parts
     cell: dict[str, Any]  # the grid's values, as a table shows them
     folder: Path
 
-    def described(self, has_images: bool, continuous: bool, index: dict[str, Any] | None = None) -> dict[str, Any]:
-        """The sections of an index that this run would write, on spaces of that kind, after the save `index`."""
-        options = dict(self.arguments.get("env_options") or {}) | ({"pixels": True} if self.arguments["pixels"] else {})
-        env = {"name": self.env if isinstance(self.env, str) else None, "options": options}
-        settings, parts = _settings(self.arguments, has_images, continuous), [p for p in PARTS if p in self.labels]
-        settings = opening.own_settings(index or {}, self.arguments["preset"], self.arguments, settings)
-        return checkpoints.describe_choices(env, settings, parts) | {"labels": self.labels}
-
     def check_is_in(self, folder: RunFolder) -> None:
-        folder.check_usable()
-        if folder.index:
-            ours = self.described(*checkpoints.space_kinds(folder.index["spaces"]), folder.index)
-            checkpoints.check_same(ours, folder.index | {"labels": folder.labels() or self.labels}, folder)
+        CHECK
 
 
-def plan(env: Any, grid: Mapping[str, Any], seeds: Iterable[int], folder: Path, fixed: dict[str, Any]) -> list[Run]:
+def plan(env: Any, grid: Mapping[str, Any], seeds: Iterable[int], root: Path, fixed: dict[str, Any]) -> list[Run]:
     """Every run, seed by seed, so that an unfinished sweep has tried every cell. Nothing is written."""
-    if not isinstance(grid, Mapping):
-        raise TypeError(f"grid must be a dict from setting to values, such as {{'lr': [1e-3, 3e-3]}}, not {grid!r}.")
     if not isinstance(seeds, Iterable) or isinstance(seeds, str):
         raise TypeError(f"seeds must be a list, such as [0, 1, 2], not {seeds!r}.")
     for name, fix in {"seed": "seeds=[...]", "env": "a list as the first argument"}.items():
@@ -55,72 +44,45 @@ def plan(env: Any, grid: Mapping[str, Any], seeds: Iterable[int], folder: Path, 
             raise ValueError(f"A sweep takes no setting {name!r}. Use {fix}.")
     if clash := [name for name in grid if name in fixed or name in UNSAVED]:
         raise ValueError(f"{clash[0]} is shared by every run, so it cannot be in the grid too. Give it one value.")
-    envs = list(env.items()) if isinstance(env, Mapping) else [(None, one) for one in _values("env", env)]
-    axes = [_values("seeds", seeds), envs or _values("env", []), *(_values(name, grid[name]) for name in grid)]
-    if (count := math.prod(map(len, axes))) > MOST_RUNS:
+    axes = {name: _values(name, values) for name, values in {"seed": seeds, "env": env, **grid}.items()}
+    if (count := math.prod(map(len, axes.values()))) > MOST_RUNS:
         raise ValueError(f"That is {count:,} runs or more, and a sweep takes up to {MOST_RUNS:,}. Split it.")
+    axes |= {name: [(None, value)] for name, value in fixed.items()}
 
-    runs = [
-        _run(title, one, dict(zip(grid, values, strict=True)), seed, folder, fixed)
-        for seed, (title, one), *values in itertools.product(*axes)
-    ]
+    saved = {pair for path in root.glob(f"*/*/*/{LABELS}") for pair in RunFolder(path.parent).labels().items()}
+    runs = [_run(dict(zip(axes, one, strict=True)), grid, root, saved) for one in itertools.product(*axes.values())]
     taken: set[str] = set()
     for run in runs:
         if (key := str(run.folder).casefold()) in taken:  # some file systems ignore case
-            raise ValueError(
-                f"Two runs would share {run.folder}. Give each value and seed once, and each function its own name, "
-                "as in env={'easy': ..., 'hard': ...}."
-            )
+            fix = f"Give each value and seed once, and each function its own name, {_NAME_THEM}."
+            raise ValueError(f"Two runs would share {run.folder}. {fix}")
         taken.add(key)
     for run in runs:
         run.check_is_in(RunFolder(run.folder))
-        _adopt(run, taken)
+        if not run.folder.exists():
+            _reuse_renamed(run, taken)
     return runs
 
 
-def _run(title: str | None, env: Any, cell: dict[str, Any], seed: Any, root: Path, fixed: dict[str, Any]) -> Run:
-    seed = whole("seed", seed, 0)
-    arguments = {"preset": "quick", "pixels": False, **fixed, **cell, "seed": seed}
-    settings = _settings(arguments, has_images=False, continuous=False)
-    if isinstance(env, str):
-        env = resolve_name(env)
-    elif not callable(env):
-        raise TypeError(f"env must be a name or a function that makes a new environment, or a list, not {env!r}.")
-    elif arguments["pixels"] or arguments.get("env_options"):
-        raise ValueError("pixels and env_options are for an environment given by name. Set them inside your function.")
-    if not isinstance(arguments["pixels"], bool) or not isinstance(arguments.get("env_options") or {}, Mapping):
-        raise TypeError("pixels must be True or False, and env_options a dict.")
-    checkpoints.saved_env({"options": arguments.get("env_options")})  # checks
-    labels = {"env": str(title) if title is not None else env if isinstance(env, str) else _title(env)}
-    for name in PARTS:
-        if (part := arguments.get(name)) is not None:
-            if not callable(part) or hasattr(part, "forward") and not isinstance(part, type):
-                raise TypeError(f"{name} must be a class, a function that makes the part, or None, not {part!r}.")
-            labels[name] = _title(part)
-    shown = {name: None if v is None else labels.get(name, getattr(settings, name, v)) for name, v in cell.items()}
-    words = [f"{name}={json.dumps(v, sort_keys=True) if isinstance(v, Mapping) else v}" for name, v in shown.items()]
-    folder = root / _safe(labels["env"]) / _safe(",".join(sorted(words)) or "default") / f"seed-{seed}"
-    return Run(env, arguments, labels, shown, folder)
-
-
-def _settings(arguments: dict[str, Any], has_images: bool, continuous: bool) -> Settings:
-    changes = {k: v for k, v in arguments.items() if k not in ("preset", "pixels", "env_options", *PARTS)}
-    return resolve_settings(arguments["preset"], changes, has_images, continuous, arguments.get("device") == "cuda")
-
-
-def _values(name: str, values: Any) -> list[Any]:
-    """A lone value counts as a list of one."""
-    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
-        return [values]
-    if not (listed := list(itertools.islice(values, MOST_RUNS + 1))):
+def _values(name: str, values: Any) -> list[tuple[str | None, Any]]:
+    """Each value of one axis, after the name that a dict gives it. A lone value counts as a list of one."""
+    if isinstance(values, Mapping) and name in ("env", "model", *PARTS):
+        named: list[Any] = [(str(label), value) for label, value in values.items()]
+    elif isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+        named = [(None, values)]
+    else:
+        named = [(None, v.item() if hasattr(v, "item") else v) for v in itertools.islice(values, MOST_RUNS + 1)]
+    if not named:
         raise ValueError(f"{name} has no values. Give at least one.")
-    return [value.item() if hasattr(value, "item") else value for value in listed]
+    return named
 
 
-def _adopt(run: Run, taken: set[str]) -> None:
+def _run(choice: dict[str, tuple[str | None, Any]], varied: Iterable[str], root: Path, saved: set[Any]) -> Run:
+    RUN
+
+
+def _reuse_renamed(run: Run, taken: set[str]) -> None:
     """When a grid gains or loses a setting, its cells get new names. Find the run under its old one."""
-    if run.folder.exists():
-        return
     for index in sorted(run.folder.parent.parent.glob(f"*/{run.folder.name}/{INDEX}")):
         if (key := str(index.parent).casefold()) not in taken:
             try:
@@ -131,25 +93,30 @@ def _adopt(run: Run, taken: set[str]) -> None:
             return taken.add(key)
 
 
-def _title(thing: Any) -> str:
-    """A name that is the same in every process. Saved sweeps are found by it, so the rule cannot change.
-
-    Functions made on the spot share a name, so theirs lists the plain values they hold, and a lambda's what it spells:
-    `lambda: gym.make("Acrobot-v1")` is "lambda(gym, make, Acrobot-v1)".
-    """
+def _name(thing: Any) -> str:
+    """The name of a function or class, with the arguments if it is a `partial`. Saved sweeps are found by it."""
     if isinstance(thing, functools.partial):
-        words = [*map(_title, thing.args), *(f"{k}={_title(v)}" for k, v in sorted(thing.keywords.items()))]
-        return f"{_title(thing.func)}({', '.join(words)})"
-    name, code = getattr(thing, "__name__", None), getattr(thing, "__code__", None)
-    if name is None:
-        return type(thing).__name__ if " at 0x" in repr(thing) else repr(thing)
-    if code is None or "<" not in thing.__qualname__:
+        words = [*map(_name, thing.args), *(f"{key}={_name(value)}" for key, value in sorted(thing.keywords.items()))]
+        return f"{_name(thing.func)}({', '.join(words)})"
+    has_repr = type(thing).__repr__ is not object.__repr__  # which holds an address
+    return getattr(thing, "__name__", repr(thing) if has_repr else type(thing).__name__).strip("<>")
+
+
+def _label(keyword: str, function: Any, saved: set[tuple[str, str]]) -> str:
+    """The function's name, unless the folder has its runs under a longer one.
+
+    Version 0.1 added the values that a lambda or an inner function holds, as in `lambda(gym, make, Acrobot-v1)`.
+    """
+    name = _name(function)
+    if "<" not in getattr(function, "__qualname__", ""):
         return name
-    held = [*(thing.__defaults__ or ()), *(cell.cell_contents for cell in thing.__closure__ or ())]
-    if name == "<lambda>":
-        held = [*code.co_names, *code.co_consts, *held]
-    words = [getattr(v, "__name__", str(v)) for v in held if isinstance(v, str | int | float | type)]
-    return name.strip("<>") + f"({', '.join(words)})" * bool(words)
+    found = sorted(label for key, label in saved if key == keyword and label.partition("(")[0] == name)
+    if len(found) > 1:
+        raise ValueError(f"The folder has several runs that {keyword} could be: {found}. Name it, {_NAME_THEM}.")
+    if found and name == "lambda":
+        message = f"{keyword} is taken to be the saved {found[0]!r}. If it is another function, name it, {_NAME_THEM}."
+        warnings.warn(message, stacklevel=1)
+    return found[0] if found else name
 
 
 def _safe(text: str) -> str:

@@ -8,18 +8,19 @@ import pickle
 import sys
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import gymnasium as gym
 import pandas as pd
 import torch
 from tqdm import tqdm
 
-from workbench.checks import check_names, checked_number, whole
+from workbench.checks import Count, Index, NonNegative, Positive, check_names, checked
 from workbench.envs import resolve_name
-from workbench.experiment import Experiment, Folder
+from workbench.experiment import Experiment
 from workbench.runs.folder import LABELS, RunFolder
 from workbench.studies import cluster
 from workbench.studies.grid import Run, plan
@@ -45,24 +46,23 @@ class Sweep:
         return iter(self.table["folder"])
 
     def __repr__(self) -> str:
-        return self.table.drop(columns=["folder", "error"]).to_string(index=False, formatters=_FORMATS)
+        formats = {"seconds": "{:.0f}".format, "score": "{:.1f}".format}
+        return self.table.drop(columns=["folder", "error"]).to_string(index=False, formatters=formats)
 
 
-_FORMATS = {"seconds": "{:.0f}".format, "score": "{:.1f}".format}
-
-
+@checked
 def sweep(
     env: Any,
     grid: Mapping[str, Any] | None = None,
-    seeds: Iterable[int] = (0, 1, 2),
+    seeds: Any = (0, 1, 2),
     *,
-    steps: int,
-    folder: Folder,
-    cpus: float = 1,
-    gpus: float = 0,
-    workers: int | None = None,
+    steps: Count,
+    folder: Path,
+    cpus: Positive = 1,
+    gpus: NonNegative = 0,
+    workers: Count | None = None,
     address: str | None = None,
-    retries: int = 3,
+    retries: Index = 3,
     progress: bool = True,
     **fixed: Any,
 ) -> Sweep:
@@ -70,7 +70,7 @@ def sweep(
 
     Args:
         env: A name or a function, as for `Experiment`; a list of them; or a dict from your names to them.
-        grid: From a keyword of `Experiment` to its values, as in `{"lr": [1e-3, 3e-3]}`.
+        grid: From a keyword of `Experiment` to its values, as in `{"lr": [1e-3, 3e-3]}`. A dict names own parts.
         seeds: Each combination is trained once with each of these.
         steps: The environment steps that each run should have at the end, including those it has already.
         folder: Holds a run folder for each run. Finished ones are skipped, and the others resumed.
@@ -89,32 +89,31 @@ def sweep(
     Raises:
         ValueError: Before any training, if an argument is bad or `folder` holds runs with other shared settings.
     """
-    steps, retries = checked_number("steps", steps, int), whole("retries", retries, 0)
-    needs = {"CPU": checked_number("cpus", cpus, float), "GPU": checked_number("gpus", gpus, float, (0, math.inf))}
+    needs = {"CPU": cpus, "GPU": gpus}
     if any(amount > 1 and amount % 1 for amount in needs.values()):
         raise ValueError("cpus and gpus must each be a whole number, or a fraction below 1.")
     if workers is not None and address is not None:
         raise ValueError("workers is for this machine. A cluster runs as many as fit, so leave it out, or raise cpus.")
     if workers is not None:  # Ray is given whole CPUs, which would have room for more runs that take a fraction
-        workers, needs["CPU"] = checked_number("workers", workers, int), max(1, needs["CPU"])
+        needs["CPU"] = max(1, cpus)
     check_names("device", [device := str(fixed.get("device", "auto"))], ("auto", "cpu", "cuda"), {"gpu": "cuda"})
     fixed["device"] = ("cuda" if gpus else "cpu") if device == "auto" else device
     if device == "cuda" and not gpus:
         raise ValueError("device='cuda' needs a share of a GPU for each run, such as gpus=0.25.")
 
-    runs = plan(env, {} if grid is None else grid, seeds, Path(folder).expanduser(), fixed)
+    runs = plan(env, grid or {}, seeds, folder.expanduser(), fixed)
     errors: dict[Path, str] = {}
     if unfinished := [run for run in runs if _counters(RunFolder(run.folder))["steps"] < steps]:
         if not importlib.util.find_spec("ray"):
             raise ImportError('A sweep needs Ray. In a clone of the workbench, run: pip install ".[ray]"')
-        parcels = {run.folder: _pack(run) for run in unfinished}
+        pickles = {run.folder: _pickle(run) for run in unfinished}
         with cluster.connected(address, workers and workers * int(needs["CPU"])):
             cluster.check_fits(needs)
             for run in unfinished:
                 RunFolder(run.folder).label(run.labels)
-            skipped = len(runs) - len(parcels)
+            skipped = len(runs) - len(pickles)
             with tqdm(desc="Runs", total=len(runs), initial=skipped, file=sys.stdout, disable=not progress) as bar:
-                errors = _train_all(parcels, steps, needs, retries, bar)
+                errors = _train_all(pickles, steps, needs, retries, bar)
     table = pd.DataFrame([_row(run, errors) for run in runs])
     if errors:
         warnings.warn(f"{len(errors)} of {len(runs)} runs failed. Their rows say why.", stacklevel=2)
@@ -135,7 +134,7 @@ def _row(run: Run, errors: dict[Path, str]) -> dict[str, Any]:
     return {
         "env": run.labels["env"],
         **run.cell,
-        "seed": run.arguments["seed"],
+        "seed": run.keywords["seed"],
         "status": "failed" if error else "finished",
         **_counters(folder),
         "score": sum(scores) / len(scores) if scores else math.nan,
@@ -144,36 +143,32 @@ def _row(run: Run, errors: dict[Path, str]) -> dict[str, Any]:
     }
 
 
-def _pack(run: Run) -> bytes:
+def _pickle(run: Run) -> bytes:
     """The run with its functions and classes, and its environment's registration, which a notebook may have made."""
-    from ray import cloudpickle
-
     spec = gym.registry[run.env] if isinstance(run.env, str) else None
     if spec is not None and str(spec.entry_point).startswith("__main__:"):
         maker: Any = gym.envs.registration.load_env_creator(str(spec.entry_point))
         spec = dataclasses.replace(spec, entry_point=maker)
     try:
-        return cloudpickle.dumps((run.env, spec, run.arguments))
+        return cloudpickle.dumps((run.env, spec, run.keywords))
     except (TypeError, ValueError, RuntimeError, pickle.PicklingError) as error:
-        raise TypeError(
-            f"{' or '.join(run.labels.values())} cannot be sent to another process ({error}). "
-            "Make what it uses, such as a file or a lock, inside the function or class."
-        ) from None
+        fix = "Make what it uses, such as a file or a lock, inside the function or class."
+        raise TypeError(f"{' or '.join(run.labels.values())} cannot be sent to a worker ({error}). {fix}") from None
 
 
-def _train(parcel: bytes, folder: Path, steps: int, threads: int) -> str | None:
+def _train(pickled: bytes, folder: Path, steps: int, threads: int) -> str | None:
     """One run, in a worker. Gives the error as text, since the caller may be unable to unpickle it."""
     try:
         if not (folder / LABELS).exists():
             raise FileNotFoundError(f"This node does not see {folder}. Mount it at the same path on every node.")
         torch.set_num_threads(threads)
         with warnings.catch_warnings():  # this may import dm_control, which turns on every DeprecationWarning
-            env, spec, arguments = pickle.loads(parcel)  # from `_pack`, never from a folder
+            env, spec, keywords = pickle.loads(pickled)  # from `_pickle`, never from a folder
         if spec is not None:
             with contextlib.suppress(ValueError):
                 resolve_name(env)  # imports the package that provides it, if that is a well-known one
             gym.registry[env] = spec
-        with Experiment(env, folder=folder, **arguments) as exp:
+        with Experiment(env, folder=folder, **keywords) as exp:
             exp.train(steps=max(0, steps - exp.steps), progress=False)
     except (Exception, SystemExit) as error:
         return f"{type(error).__name__}: {error}\n\n{traceback.format_exc()}"
@@ -181,7 +176,7 @@ def _train(parcel: bytes, folder: Path, steps: int, threads: int) -> str | None:
 
 
 def _train_all(
-    parcels: dict[Path, bytes], steps: int, needs: dict[str, float], retries: int, bar: tqdm
+    pickles: dict[Path, bytes], steps: int, needs: dict[str, float], retries: int, bar: tqdm
 ) -> dict[Path, str]:
     """Gives the errors, by folder. On an interrupt, the runs under way save first."""
     import ray
@@ -189,8 +184,8 @@ def _train_all(
     task = ray.remote(num_cpus=needs["CPU"], num_gpus=needs["GPU"], max_retries=retries)(_train)
     pending, errors = {}, {}
     try:
-        for folder, parcel in parcels.items():
-            pending[task.remote(parcel, folder.resolve(), steps, max(1, int(needs["CPU"])))] = folder
+        for folder, pickled in pickles.items():
+            pending[task.remote(pickled, folder.resolve(), steps, max(1, int(needs["CPU"])))] = folder
         while pending:
             for done in ray.wait(list(pending), timeout=1)[0]:
                 folder = pending.pop(done)
