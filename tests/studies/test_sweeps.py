@@ -21,6 +21,7 @@ from gymnasium.envs.classic_control import CartPoleEnv
 
 import workbench as wb
 from tests.common import TINY, same_weights, tiny
+from workbench.runs.folder import RunFolder
 from workbench.studies import cluster
 from workbench.studies.grid import plan
 
@@ -86,6 +87,7 @@ def swept(tmp_path_factory):
     del gym.registry["Registered-v0"]
 
 
+@pytest.mark.slow
 def test_a_failing_run_is_reported_in_its_row_and_the_rest_finish(swept):
     table = swept[0].table
     assert list(table["env"]) == ["Snaps"] * 2 + ["Watched"] * 2 + ["Registered-v0"] * 2
@@ -97,6 +99,7 @@ def test_a_failing_run_is_reported_in_its_row_and_the_rest_finish(swept):
     assert list(table["score"][4:]) == [5, 5]  # the registration came along, with its time limit
 
 
+@pytest.mark.slow
 def test_a_killed_worker_resumes_from_its_checkpoint_to_the_same_weights(swept, request):
     result, notes, *_ = swept
     replayed = (notes / "steps").stat().st_size - 2 * STEPS
@@ -108,6 +111,7 @@ def test_a_killed_worker_resumes_from_its_checkpoint_to_the_same_weights(swept, 
         assert loaded.updates == undisturbed.updates > 0 and same_weights(loaded, undisturbed)
 
 
+@pytest.mark.slow
 def test_the_embedded_ray_keeps_to_loopback_and_leaves_nothing(swept):
     facts = json.loads((swept[1] / "facts").read_text())
     addresses = [ipaddress.ip_address(text.removeprefix("::ffff:")) for text in facts["listening"]]
@@ -119,6 +123,7 @@ def test_the_embedded_ray_keeps_to_loopback_and_leaves_nothing(swept):
     assert not [pid for pid in started if psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie"]
 
 
+@pytest.mark.slow
 def test_finished_runs_are_skipped_without_ray(swept, monkeypatch):
     result, _, envs, arguments = swept
     monkeypatch.setitem(sys.modules, "ray", None)
@@ -130,6 +135,7 @@ def test_finished_runs_are_skipped_without_ray(swept, monkeypatch):
         wb.sweep(envs, **arguments, lr=0.5)
 
 
+@pytest.mark.slow
 def test_comparing_tells_functions_and_parts_apart(swept):
     study = wb.compare(swept[0], warn=False)
     assert list(study.table["env"]) == ["Watched"] * 2 + ["Registered-v0"] * 2
@@ -137,6 +143,7 @@ def test_comparing_tells_functions_and_parts_apart(swept):
     assert "nothing saved yet: 2" in study.notes[0]
 
 
+@pytest.mark.slow
 def test_two_nodes_share_a_grown_sweep(tmp_path, monkeypatch):
     import ray
     from ray.cluster_utils import Cluster
@@ -191,6 +198,7 @@ def test_a_wrong_address_is_refused_at_once(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_workers_bounds_the_runs_at_once_and_a_missing_folder_says_so(tmp_path):
     import ray
 
@@ -223,7 +231,7 @@ def holding_a_lock():
     "arguments, message",
     [
         (dict(grid={"learning_rate": [1]}), "Did you mean 'lr'"),
-        (dict(grid={"lr": [1e-3, -1]}), "lr must be at least 0"),
+        (dict(grid={"lr": [1e-3, -1]}), "lr must be greater than or equal to 0"),
         (dict(grid={"deter": [64, 100]}), "multiple of"),
         (dict(grid={"lr": []}), "lr has no values"),
         (dict(grid={"batch_size": [8, 8.0]}), "Two runs would share"),
@@ -231,18 +239,19 @@ def holding_a_lock():
         (dict(grid={"lr": [1]}, lr=2), "cannot be in the grid too"),
         (dict(grid={"preset": ["quick", "papre"]}), "Did you mean 'paper'"),
         (dict(grid={"encoder": [torch.nn.Identity()]}), "must be a class"),
-        (dict(grid=[{"lr": 1}]), "grid must be a dict"),
+        (dict(grid=[{"lr": 1}]), "grid must be .*Mapping"),
         (dict(grid={"warmup": range(10**12), "prefill": range(10**12)}), "up to 10,000"),
         (dict(seeds=3), "seeds must be a list"),
         (dict(seeds=[1, 1]), "Two runs would share"),
-        (dict(seeds=[0.5]), "whole number"),
+        (dict(seeds=[0.5]), "seed must be a valid integer"),
         (dict(env=["cartpole", "CartPole-v1"]), "Two runs would share"),
         (dict(env=["cartpole", "cartpoel"]), "Unknown environment"),
+        (dict(env=[lambda: CartPoleEnv(), lambda: gym.make("Acrobot-v1")]), "its own name, as in env={"),
         (dict(env=CartPoleEnv()), "a name or a function"),
         (dict(env=CartPoleEnv, pixels=True), "given by name"),
         (dict(env=holding_a_lock()), "cannot be sent"),
         (dict(env=[]), "env has no values"),
-        (dict(steps=0), "steps must be above 0"),
+        (dict(steps=0), "steps must be greater than or equal to 1"),
         (dict(gpus=1.5), "fraction below 1"),
         (dict(device="cuda"), "gpus=0.25"),
         (dict(workers=2, address="auto"), "workers is for this machine"),
@@ -277,22 +286,50 @@ def test_any_text_gets_a_folder_of_its_own_inside_the_sweep():
         assert path.resolve().parents[2] == Path("nowhere").resolve() and max(map(len, path.parts)) <= 80
 
 
-def test_names_stay_those_that_saved_sweeps_have():
-    def limited(length):
-        return lambda: gym.make("CartPole-v1", max_episode_steps=length)
+def limited(length):
+    def make():
+        return gym.make("CartPole-v1", max_episode_steps=length)
 
-    envs = [limited(5), limited(6), lambda: gym.make("Acrobot-v1"), functools.partial(gym.make, "Pendulum-v1", g=5)]
-    assert [path.parts[1] for path in folders(envs)] == [
-        "lambda-gym,-make,-CartPole-v1,-5~814021c5",
-        "lambda-gym,-make,-CartPole-v1,-6~394e7544",
-        "lambda-gym,-make,-Acrobot-v1~f884c460",
-        "make-Pendulum-v1-,-g=5~b6caa188",
-    ]
+    return make
+
+
+def test_a_dict_names_parts():
+    grid = {"encoder": {"small": lambda shapes: None, "large": lambda shapes: None}}
+    assert [path.parts[2] for path in folders(grid=grid)] == ["encoder=small", "encoder=large"]
+
+
+@pytest.mark.parametrize(
+    "env, label, name",
+    [
+        (lambda: gym.make("Acrobot-v1"), "lambda(gym, make, Acrobot-v1)", "lambda-gym,-make,-Acrobot-v1~f884c460"),
+        (limited(7), "make(7)", "make-7~7fa62e76"),
+    ],
+)
+def test_a_lone_function_finds_its_runs_under_the_name_that_older_sweeps_gave_it(env, label, name, tmp_path, recwarn):
+    RunFolder(saved := tmp_path / name / "default" / "seed-0").label({"env": label})
+    assert [run.folder for run in plan(env, {}, [0, 1], tmp_path, {})] == [saved, saved.with_name("seed-1")]
+    assert any("is taken to be the saved" in str(warning.message) for warning in recwarn) == ("lambda" in label)
+    RunFolder(tmp_path / "other" / "default" / "seed-0").label({"env": label.replace("(", "(8, ")})
+    with pytest.raises(ValueError, match="several runs that env could be.*Name it"):
+        plan(env, {}, [0], tmp_path, {})
+    assert plan({label: env}, {}, [0], tmp_path, {})[0].folder == saved
+
+
+def test_names_stay_those_that_saved_sweeps_have():
+    envs = [unwatched, CartPoleEnv, functools.partial(gym.make, "Pendulum-v1", g=5)]
+    assert [path.parts[1] for path in folders(envs)] == ["unwatched", "CartPoleEnv", "make-Pendulum-v1-,-g=5~b6caa188"]
     grid = {"deter": [None, 64], "key_kinds": [{}]}
     assert [path.parts[2] for path in folders(grid=grid)] == [
         "deter=None,key_kinds=~25e5c48f",
         "deter=64,key_kinds=~b3122549",
     ]
+
+
+@pytest.mark.parametrize("entropy, reused", [(1e-3, True), (0.01, False)])
+def test_a_setting_that_leaves_the_grid_takes_the_presets_value_for_those_spaces(entropy, reused, tmp_path):
+    with tiny("Pendulum-v1", folder=tmp_path / "Pendulum-v1" / f"entropy={entropy}" / "seed-0", entropy=entropy) as exp:
+        exp.save()
+    assert plan("Pendulum-v1", {}, [0], tmp_path, TINY)[0].folder.exists() == reused
 
 
 def test_an_earlier_run_is_reused_only_for_the_cell_that_it_is(tmp_path):

@@ -1,5 +1,6 @@
 """From a sweep's arguments to its runs: checked, named, and matched with what the folder holds (docs/studies.md)."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -12,10 +13,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from workbench.envs.source import EnvSource
 from workbench.models.parts import PARTS
 from workbench.models.registry import resolve_settings, split_keywords
-from workbench.runs import opening
+from workbench.runs import identity
 from workbench.runs.folder import INDEX, LABELS, RunFolder
 from workbench.settings import UNSAVED
 
@@ -32,7 +35,28 @@ class Run:
     folder: Path
 
     def check_is_in(self, folder: RunFolder) -> None:
-        CHECK
+        """Refuse a folder that holds anything but this run."""
+        folder.check_usable()
+        if not (index := folder.index):
+            return
+        source, preset, keywords = _split(self.env, self.keywords)
+        settings, (given, parts) = resolve_settings(preset, keywords), split_keywords(keywords)
+        if set((index.get("call") or {}).get("given", ())) - given.keys():
+            with contextlib.closing(source):  # What the preset gives such a setting may depend on the spaces.
+                settings = identity.settings_for(source.open(1)[0], preset, keywords)
+        env = {"name": source.name, "options": identity.options_to_resume(index, source.name, source.options)}
+        ours = identity.describe_choices(env, identity.settings_to_resume(index, preset, given, settings), parts)
+        identity.check_same(ours | {"labels": self.labels}, index | {"labels": folder.labels() or self.labels}, folder)
+
+
+def _split(env: Any, keywords: dict[str, Any]) -> tuple[EnvSource, str, dict[str, Any]]:
+    """The arguments of `Experiment` as its environment, its preset and the rest."""
+    rest = dict(keywords)
+    pixels, options = rest.pop("pixels", False), rest.pop("env_options", None) or {}
+    if not isinstance(pixels, bool) or not isinstance(options, Mapping):
+        raise TypeError("pixels must be True or False, and env_options a dict.")
+    identity.saved_env({"options": options})  # refuses what cannot be saved
+    return EnvSource(env, {**options, **({"pixels": True} if pixels else {})}), rest.pop("preset", "quick"), rest
 
 
 def plan(env: Any, grid: Mapping[str, Any], seeds: Iterable[int], root: Path, fixed: dict[str, Any]) -> list[Run]:
@@ -78,7 +102,19 @@ def _values(name: str, values: Any) -> list[tuple[str | None, Any]]:
 
 
 def _run(choice: dict[str, tuple[str | None, Any]], varied: Iterable[str], root: Path, saved: set[Any]) -> Run:
-    RUN
+    keywords = {name: value for name, (_, value) in choice.items()}
+    source, preset, rest = _split(keywords.pop("env"), keywords)
+    settings, labels = resolve_settings(preset, rest), {}
+    for name, maker in {"env": source.env, **split_keywords(rest)[1]}.items():
+        if name != "env" and (not callable(maker) or isinstance(maker, torch.nn.Module)):
+            raise TypeError(f"{name} must be a class, a function that makes the part, or None, not {maker!r}.")
+        label = choice[name][0]
+        labels[name] = label if label is not None else maker if isinstance(maker, str) else _label(name, maker, saved)
+    values = dict(settings) | labels
+    cell = {name: None if keywords[name] is None else values.get(name, keywords[name]) for name in varied}
+    words = [f"{name}={json.dumps(v, sort_keys=True) if isinstance(v, Mapping) else v}" for name, v in cell.items()]
+    folder = root / _safe(labels["env"]) / _safe(",".join(sorted(words)) or "default") / f"seed-{settings.seed}"
+    return Run(source.env, keywords | {"seed": settings.seed}, labels, cell, folder)
 
 
 def _reuse_renamed(run: Run, taken: set[str]) -> None:
@@ -105,7 +141,7 @@ def _name(thing: Any) -> str:
 def _label(keyword: str, function: Any, saved: set[tuple[str, str]]) -> str:
     """The function's name, unless the folder has its runs under a longer one.
 
-    Version 0.1 added the values that a lambda or an inner function holds, as in `lambda(gym, make, Acrobot-v1)`.
+    Older sweeps added the values that a lambda or an inner function holds, as in `lambda(gym, make, Acrobot-v1)`.
     """
     name = _name(function)
     if "<" not in getattr(function, "__qualname__", ""):

@@ -11,9 +11,11 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.models.sizes import SIZES
+from workbench.models.base import Model
+from workbench.models.registry import MODELS
 from workbench.runs.folder import INDEX, LABELS, RunFolder
-from workbench.training.settings import UNSAVED, Settings
+from workbench.runs.identity import saved_settings
+from workbench.settings import UNSAVED
 
 MOST_FOLDERS = 50_000
 MOST_IN_A_LABEL = 3
@@ -72,9 +74,9 @@ def _read(path: Path, folder: RunFolder, name: str | None) -> Run:
     metrics, labels, index = pd.DataFrame(folder.metrics()), folder.labels(), folder.index
     spaces = zlib.crc32(json.dumps(index["spaces"], sort_keys=True).encode())
     env = labels.get("env") or index["env"]["name"] or f"a function (spaces {spaces:08x})"
-    settings = dataclasses.asdict(Settings()) | index["settings"]
-    if widths := SIZES.get(settings["size"]):  # a width that follows from the size is no second difference
-        settings |= {key: None for key, width in dataclasses.asdict(widths).items() if settings.get(key) == width}
+    settings = dict(saved_settings(index))
+    widths = MODELS.get(settings["model"], Model).sizes.get(settings["size"], {})
+    settings |= {key: None for key in widths if settings[key] == widths[key]}  # these follow from the size
     changes = [
         f"{key} was {change[key][0]} until step {change['step']}"
         for change in index["changes"]

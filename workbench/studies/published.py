@@ -41,7 +41,7 @@ def read_published(path: Path) -> dict[str, dict[str, dict[str, pd.Series]]]:
                 raise ValueError("it is not a list of curves")
             for number, entry in enumerate(entries, 1):
                 where = f"Curve {number} of {path}"
-                with plain_errors():
+                with plain_errors(title="Curve"):
                     curve = Curve(**entry)
                 label = f"{curve.method or ''} (published)".strip()
                 seeds = tasks.setdefault(plain(curve.task), {}).setdefault(label, {})
