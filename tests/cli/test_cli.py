@@ -269,6 +269,7 @@ def test_values_are_literals_or_text():
     assert flags.pairs([words]) == dict(a="8x8", b=False, c=None, d=(1, 2), e=0.001, f="x=y", g="7")
 
 
+@pytest.mark.slow
 def test_reports_are_made_while_training(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(reporting, "EVERY_SECONDS", -1)
     exp = trained(updates=1, folder=tmp_path)

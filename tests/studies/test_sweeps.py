@@ -239,7 +239,7 @@ def holding_a_lock():
         (dict(grid={"lr": [1]}, lr=2), "cannot be in the grid too"),
         (dict(grid={"preset": ["quick", "papre"]}), "Did you mean 'paper'"),
         (dict(grid={"encoder": [torch.nn.Identity()]}), "must be a class"),
-        (dict(grid=[{"lr": 1}]), "grid must be .*Mapping"),
+        (dict(grid=[{"lr": 1}]), "grid must be a valid dict"),
         (dict(grid={"warmup": range(10**12), "prefill": range(10**12)}), "up to 10,000"),
         (dict(seeds=3), "seeds must be a list"),
         (dict(seeds=[1, 1]), "Two runs would share"),
@@ -313,6 +313,12 @@ def test_a_lone_function_finds_its_runs_under_the_name_that_older_sweeps_gave_it
     with pytest.raises(ValueError, match="several runs that env could be.*Name it"):
         plan(env, {}, [0], tmp_path, {})
     assert plan({label: env}, {}, [0], tmp_path, {})[0].folder == saved
+
+
+def test_an_inner_function_does_not_take_the_runs_of_a_partial_of_its_name(tmp_path):
+    RunFolder(tmp_path / "other" / "default" / "seed-0").label({"env": "make('CartPole-v1')"})
+    runs = plan([limited(7), functools.partial(gym.make, "CartPole-v1")], {}, [0], tmp_path, {})
+    assert [run.labels["env"] for run in runs] == ["make", "make('CartPole-v1')"]
 
 
 def test_names_stay_those_that_saved_sweeps_have():

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import load_env_creator
 from tyro.conf import UseAppendAction, arg
 from tyro.constructors import PrimitiveConstructorSpec
 
 from workbench.envs import AtariWrapper, resolve_name
+from workbench.envs.names import is_atari
 from workbench.models.registry import PRESETS
 from workbench.settings import Settings
 
@@ -87,20 +89,19 @@ class RunFlags:
         options = pairs(self.env_options)
         for env in envs if options else ():
             _check_switches(resolve_name(env), options)
-        given = {name: v for name, v in self.settings.items() if name not in _DICTS}
-        others = {name: pairs(v) for name, v in typing.cast(Any, self.settings).items() if name in _DICTS}
-        others |= {"preset": self.preset, "pixels": self.pixels, "env_options": options}
-        return given | {name: v for name, v in others.items() if v}
+        settings: Any = self.settings
+        others: dict[str, Any] = {"preset": self.preset, "pixels": self.pixels, "env_options": options}
+        others |= {name: pairs(settings[name]) for name in _DICTS}
+        return {k: v for k, v in settings.items() if k not in _DICTS} | {k: v for k, v in others.items() if v}
 
 
 def _check_switches(env_id: str, options: Mapping[str, Any]) -> None:
     """An option whose default is True or False takes nothing else, since Python counts any text as true."""
-    spec, defaults = gym.registry[env_id], {}
-    maker = spec.entry_point
-    maker = gym.envs.registration.load_env_creator(maker) if isinstance(maker, str) else maker
-    makers = [base.__init__ for base in maker.__mro__] if isinstance(maker, type) else [maker]  # type: ignore[misc]
-    for function in AtariWrapper, *filter(inspect.isfunction, reversed(makers)):
-        defaults |= {name: parameter.default for name, parameter in inspect.signature(function).parameters.items()}
+    spec = gym.registry[env_id]
+    maker: Any = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+    makers: list[Any] = [AtariWrapper] if is_atari(env_id) else []
+    makers += [base.__init__ for base in reversed(maker.__mro__)] if hasattr(maker, "__mro__") else [maker]
+    defaults = {name: p.default for one in makers for name, p in inspect.signature(one).parameters.items()}
     for name, given in options.items():
         if isinstance(spec.kwargs.get(name, defaults.get(name)), bool) and given not in (True, False, None):
             raise ValueError(f"{name} must be true or false, not {given!r}.")

@@ -74,6 +74,7 @@ def plan(env: Any, grid: Mapping[str, Any], seeds: Iterable[int], root: Path, fi
     axes |= {name: [(None, value)] for name, value in fixed.items()}
 
     saved = {pair for path in root.glob(f"*/*/*/{LABELS}") for pair in RunFolder(path.parent).labels().items()}
+    saved -= {(name, _name(v)) for name in axes for _, v in axes[name] if isinstance(v, functools.partial)}
     runs = [_run(dict(zip(axes, one, strict=True)), grid, root, saved) for one in itertools.product(*axes.values())]
     taken: set[str] = set()
     for run in runs:
@@ -134,8 +135,9 @@ def _name(thing: Any) -> str:
     if isinstance(thing, functools.partial):
         words = [*map(_name, thing.args), *(f"{key}={_name(value)}" for key, value in sorted(thing.keywords.items()))]
         return f"{_name(thing.func)}({', '.join(words)})"
-    has_repr = type(thing).__repr__ is not object.__repr__  # which holds an address
-    return getattr(thing, "__name__", repr(thing) if has_repr else type(thing).__name__).strip("<>")
+    if hasattr(thing, "__name__"):
+        return thing.__name__.strip("<>")
+    return type(thing).__name__ if " at 0x" in repr(thing) else repr(thing)  # an address differs between processes
 
 
 def _label(keyword: str, function: Any, saved: set[tuple[str, str]]) -> str:

@@ -148,7 +148,7 @@ def compare(
             f"too narrow, so read a difference as a hint.{' One seed gives no interval.' * (1 in few)}"
         )
     for note in notes if warn else ():
-        warnings.warn(note, stacklevel=2)
+        warnings.warn(note, stacklevel=5)  # past `checked`
     columns = ["env", "group", "published", "seeds", x, "iqm", "low", "high"]
     joined = pd.concat(curves, ignore_index=True).rename(columns={"x": x})[columns]
     return Study(x, metric, joined, pd.DataFrame(table), notes, metrics)

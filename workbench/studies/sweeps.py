@@ -116,7 +116,7 @@ def sweep(
                 errors = _train_all(pickles, steps, needs, retries, bar)
     table = pd.DataFrame([_row(run, errors) for run in runs])
     if errors:
-        warnings.warn(f"{len(errors)} of {len(runs)} runs failed. Their rows say why.", stacklevel=2)
+        warnings.warn(f"{len(errors)} of {len(runs)} runs failed. Their rows say why.", stacklevel=5)  # past `checked`
     return Sweep(table, {str(path): text for path, text in errors.items()})
 
 
