@@ -73,6 +73,7 @@ def plan(env: Any, grid: Mapping[str, Any], seeds: Iterable[int], root: Path, fi
         raise ValueError(f"That is {count:,} runs or more, and a sweep takes up to {MOST_RUNS:,}. Split it.")
     axes |= {name: [(None, value)] for name, value in fixed.items()}
 
+    # The labels in the folder that a lambda or an inner function may have had. A partial's are its own.
     saved = {pair for path in root.glob(f"*/*/*/{LABELS}") for pair in RunFolder(path.parent).labels().items()}
     saved -= {(name, _name(v)) for name in axes for _, v in axes[name] if isinstance(v, functools.partial)}
     runs = [_run(dict(zip(axes, one, strict=True)), grid, root, saved) for one in itertools.product(*axes.values())]
