@@ -1,6 +1,5 @@
 """The command line, in real processes."""
 
-import dataclasses
 import json
 import os
 import re
@@ -18,11 +17,11 @@ from pathlib import Path
 import psutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from workbench.training.settings import Settings
 
 import workbench as wb
 from tests.common import TINY, same_weights, trained
 from workbench.cli import flags, main, reporting
+from workbench.settings import Settings
 
 SCRIPT = str(Path(sysconfig.get_path("scripts"), "workbench"))
 SMALL = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in TINY.items())
@@ -80,11 +79,13 @@ def wait_for(condition, process):
     return result
 
 
+@pytest.mark.slow
 def test_help_lists_every_setting():
     text = subprocess.check_output([sys.executable, "-m", "workbench", "train", "--help"], text=True)
-    assert all(f"--{setting.name.replace('_', '-')} " in text for setting in dataclasses.fields(Settings))
+    assert all(f"--{name.replace('_', '-')} " in text for name in Settings.model_fields)
 
 
+@pytest.mark.slow
 def test_train_carry_on_change_and_evaluate():
     command, folder = f"train cartpole --updates 3 --seed 4 --lr-decay None {SMALL}", "runs/CartPole-v1"
     assert run(command + " --tensorboard").stderr == ""
@@ -101,11 +102,12 @@ def test_train_carry_on_change_and_evaluate():
         assert [event.value for event in events.Scalars(name)] == pytest.approx(rows[name].tolist())
 
     refusal = run(command, code=1).stderr
-    assert "lr" in refusal and "workbench train --folder" in refusal and "Traceback" not in refusal
+    assert "lr" in refusal and "Choose another folder" in refusal and "Traceback" not in refusal
     returns = run(f"evaluate {folder} --episodes 3 --seed 1").stdout
     assert list(map(float, returns.split())) == exp.evaluate(3, seed=1).tolist()
 
 
+@pytest.mark.slow
 def test_the_users_own_environment(tmp_path):
     (tmp_path / "my_envs.py").write_text(MY_ENVS)
     options = "--pixels --env-options sutton_barto_reward=false"
@@ -116,6 +118,7 @@ def test_the_users_own_environment(tmp_path):
 
 
 @pytest.mark.parametrize(("number", "times", "code"), [(signal.SIGINT, 1, 130), (signal.SIGTERM, 5, 143)])
+@pytest.mark.slow
 def test_a_signal_saves(number, times, code, tmp_path):
     (tmp_path / "my_envs.py").write_text(MY_ENVS)
     command = [SCRIPT, *f"train counted --import my_envs --folder run --seconds 600 {SMALL}".split()]
@@ -133,6 +136,7 @@ def test_a_signal_saves(number, times, code, tmp_path):
     assert wb.Experiment.load("run", env=lambda: wb.make_env("CartPole-v1")).steps == steps.stat().st_size
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_saves_and_leaves_no_process(tmp_path):
     (tmp_path / "my_envs.py").write_text(MY_ENVS)
     words = f"sweep counted --import my_envs --grid lr=1e-3,2e-3 --seeds 0 --workers 1 --steps 1e6 {SMALL}"
@@ -151,6 +155,7 @@ def test_an_interrupted_sweep_saves_and_leaves_no_process(tmp_path):
     assert json.loads(index.read_text())["counters"]["steps"] == steps.stat().st_size
 
 
+@pytest.mark.slow
 def test_sweep_prints_its_table_and_fails_if_a_run_did():
     for lr in 0.1, 0.2:
         trained(folder=f"runs/sweep/CartPole-v1/lr={lr}/seed-0", lr=lr).close()
@@ -186,17 +191,19 @@ def test_settings_are_literals(here):
     assert (settings.prefill, settings.gain, settings.lr_decay) == (1000, None, 2000)
 
 
-@pytest.mark.parametrize("word", ["no", "No", "off", "n"])
-def test_text_that_looks_false_says_so(word):
-    with pytest.warns(UserWarning, match="counts as true. Write is_slippery=false"):
-        assert flags.pairs([[f"is_slippery={word}"]]) == {"is_slippery": word}
+@pytest.mark.parametrize("word", ["no", "No", "off", "n", "flase", "'false'", "(False,)"])
+def test_a_switch_takes_only_true_or_false(word, here, tmp_path):
+    for command in "train frozenlake", "sweep frozenlake":
+        with pytest.raises(SystemExit, match="is_slippery must be true or false"):
+            here(f'{command} --steps 1 --env-options "is_slippery={word}"')
+    assert not list(tmp_path.iterdir())
 
 
 def test_grid_words():
     words = ["size=1m, 12m", "lr-decay=none,1e3", "horizon=[5, 10]", "env_options={'a': 1, 'b': 2},{}", "lr=0.1,0.01"]
-    assert flags.grid([words]) == {
+    assert flags.pairs([words], flags.values) == {
         "size": ["1m", "12m"],
-        "lr_decay": [None, 1000],
+        "lr-decay": [None, 1000],
         "horizon": [5, 10],
         "env_options": [{"a": 1, "b": 2}, {}],
         "lr": [0.1, 0.01],
@@ -206,22 +213,31 @@ def test_grid_words():
 @pytest.mark.parametrize(
     ("words", "code", "message"),
     [
-        ("sweep cartpole --steps 1 --grid lr", 1, "as in lr=1e-3,3e-3"),
+        ("sweep cartpole --steps 1 --grid lr", 1, "NAME=VALUE"),
+        ("sweep cartpole --steps 1 --grid lr=1e-3, 3e-3", 1, "commas only between values"),
+        ("sweep cartpole --steps 1 --grid lr-decay=-1", 1, "lr_decay must be"),
         ("sweep cartpole --steps 1 --grid prefill=1,000", 1, "commas only between values"),
-        ("sweep cartpole --steps 1 --grid lr=1 --grid lr=2", 1, "each setting once"),
+        ("sweep cartpole --steps 1 --grid lr=1 --grid lr=2", 1, "each name once"),
         ("sweep cartpole --steps 1 --seed 3", 1, "Use --seeds"),
         ("train cartpole", 1, "--seconds, --steps or --updates"),
         ("train --steps 1", 1, "Name an environment"),
         ("train cartpol --steps 1", 1, "Did you mean CartPole-v1"),
-        ("train Unheard-v0 --steps 1", 1, "add --import MODULE"),
+        ("train Unheard-v0 --steps 1", 1, "--import"),
         ("train my_envs:Maze-v0 --steps 1", 1, "--import my_envs"),
-        ("train cartpole --steps 1.5", 1, "steps must be a whole number"),
+        ("train cartpole --steps 1.5", 1, "steps must be a valid integer"),
         ("train cartpole --steps 1 --lr fast", 1, "lr must be a number"),
         ("train cartpole --steps 1 --preset quik", 1, "Did you mean 'quick'"),
         ("train cartpole --steps 1 --device gpu", 1, "gpu"),
         ("train cartpole --steps 1 --key-kinds obs=image", 1, "Did you mean 'observation'"),
         ("train cartpole --steps 1 --env-options wind", 1, "NAME=VALUE"),
         ("train cartpole --steps 1 --env-options wind=3", 1, "wind"),
+        ("train frozenlake --steps 1 --env-options is_slippery=False, map_name=8x8", 1, "not commas"),
+        ("train frozenlake --steps 1 --env-options map_name=8x8,is_slippery=false", 1, "not commas"),
+        ("train frozenlake --steps 1 --env-options is_slippery=false is_slippery=true", 1, "each name once"),
+        ("train pong --steps 1 --env-options clip_reward=no", 1, "clip_reward must be true or false"),
+        ("train pong --steps 1 --env-options full_action_space=no", 1, "full_action_space must be true or false"),
+        ("train cartpole --steps 1,000", 2, "not one value"),
+        ("train cartpole --steps 1 --compile flase", 1, "compile must be"),
         ("train cartpole --steps 1 --import absent", 1, "No module named 'absent'"),
         ("train cartpole --steps 1 --import my_envs.py", 1, "a module's name"),
         ("train cartpole --steps 1 --tensorboard", 1, "pip install tensorboard"),
@@ -253,15 +269,17 @@ def test_values_are_literals_or_text():
     assert flags.pairs([words]) == dict(a="8x8", b=False, c=None, d=(1, 2), e=0.001, f="x=y", g="7")
 
 
-def test_reports_are_made_while_training(monkeypatch, tmp_path):
+@pytest.mark.slow
+def test_reports_are_made_while_training(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(reporting, "EVERY_SECONDS", -1)
-    exp = trained(updates=1)
-    with reporting.tensorboard_writer(exp, tmp_path) as write:
-        exp.train(steps=80, progress=False, callback=reporting.now_and_then([write]))
-        scores = [event.value for event in EventAccumulator(str(tmp_path)).Reload().Scalars("score")]
-    assert scores == exp.metrics.score.dropna().tolist()
+    exp = trained(updates=1, folder=tmp_path)
+    with reporting.reports(exp, True, board := tmp_path / "tensorboard") as callback:
+        exp.train(steps=80, progress=False, callback=callback)
+        scores = [event.value for event in EventAccumulator(str(board)).Reload().Scalars("score")]
+    assert scores == exp.metrics.score.dropna().tolist() and "updates" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_lab_keeps_edits_and_serves_the_copies_behind_a_token(tmp_path):
     originals = sorted(Path(__file__).parents[2].glob("notebooks/*.ipynb"))
     edited = tmp_path / "mine" / originals[0].name
