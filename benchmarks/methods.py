@@ -18,7 +18,7 @@ import nbformat
 
 from workbench.cli.lab import copy_notebooks
 
-NOTEBOOKS = ["06_inside", "09_plan", "10_explore", "11_compare"]
+NOTEBOOKS = ["06_inside", "09_plan", "10_explore", "11_compare", "12_whole_model"]
 
 
 def results(name, seed):

@@ -22,6 +22,7 @@ from tqdm import tqdm
 import workbench as wb
 from workbench.models.distributions import sample_one_hot
 from workbench.models.observations import Packed
+from workbench.settings import Settings
 from workbench.training.optimizer import Optimizer
 
 DREAMING = dict(train_ratio=24, tries=2, horizon=1, blind_share=0.75, loss_scales={"obs": 8, "dyn": 2})
@@ -101,8 +102,8 @@ def dream(agent, cells, frames, actions, strokes, first, sees):
             chance = sample_one_hot(fits.detach().softmax(-1))[:, 0].where(guessing[:, None], chance)
             loss += F.cross_entropy(fits[:, 0], stroke)
         else:
-            prior = model.chances(x := model.think(cells, action))
-        memory = model.move(cells, x, chance)
+            prior = model.chance_prior(x := model.mix_cells(cells, action))
+        memory = model.update_memory(cells, x, chance)
         codes = predicted = model.predict(memory)
         if step < seen:
             corrected = model.correct(torch.cat([memory, tokens[step]], -1))
@@ -122,7 +123,9 @@ def dream(agent, cells, frames, actions, strokes, first, sees):
 def practise(exp, games, updates):
     """Each row follows one game after another, and looks at its game only once its dream has parted from it."""
     agent, random, weights = exp.agent, np.random.default_rng(0), world_of(exp)
-    optimizer, cells, lost = Optimizer(agent.device, 4), agent.initial(ROWS)["cells"], torch.ones(ROWS, dtype=bool)
+    optimizer = Optimizer(Settings(), agent.device)
+    rates = {name: rate._replace(share=QUICKER.get(name, 1)) for name, rate in agent.rates().items()}
+    cells, lost = agent.initial(ROWS)["cells"], torch.ones(ROWS, dtype=bool)
     streams = [(piece for n in random.integers(len(games), size=updates) for piece in games[n]) for _ in range(ROWS)]
     weights["rssm.chance.weight"].data[:, 1:].normal_(std=3)  # or the strokes are drowned by the rest of the layer
     recent = collections.deque(maxlen=200)
@@ -134,8 +137,9 @@ def practise(exp, games, updates):
         loss, errors, cells = dream(agent, cells, *pieces, first, sees.clamp(min=int(not sees.any())))
         lost = errors[:, -2:].mean(1) > LOST
         gradients = dict(zip(weights, torch.autograd.grad(loss, list(weights.values())), strict=True))
-        rate = torch.tensor(2e-3 * min(1, update / 50) * (1.01 - update / updates))
-        optimizer.step(weights, gradients, rate, QUICKER, loss.isfinite())
+        lr = 2e-3 * min(1, update / 50) * (1.01 - update / updates)
+        optimizer.settings = Settings(lr=lr, muon_lr=4 * lr, warmup=0)
+        optimizer.step(weights, gradients, rates, loss.isfinite())
         recent.append([errors.mean().item(), lost.float().mean().item()])
         bar.set_postfix_str("error {:.2f}, parted {:.0%}".format(*np.mean(recent, 0)), refresh=False)
         if update % 500 == 0:

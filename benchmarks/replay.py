@@ -12,17 +12,14 @@ import numpy as np
 import psutil
 
 import workbench as wb
-from workbench.data.replay import Replay
-from workbench.models.registry import resolve_settings
 
 FRAME = gym.spaces.Box(0, 255, (64, 64, 3), np.uint8)
 
 
 def measure(steps):
-    settings = resolve_settings("quick", {}, has_images=True)
-    agent = wb.DreamerV3Catalog(FRAME, gym.spaces.Discrete(6), settings.model_config()).build_agent()
+    env = gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda _: FRAME.sample(), FRAME)
+    replay = wb.Experiment(lambda: env, envs=1, replay_size=steps, device="cpu").trainer.replay
     before, step = psutil.Process().memory_info().rss, {"obs/observation": FRAME.sample(), "is_first": False}
-    replay = Replay(agent, streams=1, size=steps, length=64, seed=0)
     for _ in range(steps):
         replay.add(0, step)
     memory, seconds = psutil.Process().memory_info().rss - before, []

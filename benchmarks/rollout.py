@@ -21,7 +21,7 @@ def seconds(exp):
 
     def imagination():
         with inference.looking(exp.agent, 0) as agent:
-            features = agent.imagine(agent.initial(ROWS), STEPS)[0][1:]
+            features = agent.imagine_sequence(agent.initial(ROWS), STEPS)[0][1:]
             return agent.reward(features).mean(), agent.continues(features), agent.critic(features).mean()
 
     jobs = lambda: exp.rollout(policy, actions=actions), imagination

@@ -106,15 +106,14 @@ def arithmetic(task, size):
     from torch.utils.flop_counter import FlopCounterMode
 
     import workbench as wb
-    from workbench.models.fast import accelerated
-    from workbench.training.learner import trainable
+    from workbench.training.learner import compute_gradients, trainable
 
     with wb.Experiment(TASKS[task], "paper", size=size, device="cpu", replay_size=5000) as exp:
         exp.train(steps=100, progress=False)
-        trainer, agent = exp.trainer, accelerated(exp.agent.to("meta"))  # shapes alone, and none of the CPU's paths
+        trainer, agent = exp.trainer, exp.agent.to("meta")  # shapes alone
         trainer.replay.device = agent.device
         with FlopCounterMode(display=False) as counter:
-            trainer.learner.gradients(agent, trainer.replay.sample(16, 64).batch, trainable(agent))
+            compute_gradients(agent, trainer.replay.sample(16, 64).batch, trainable(agent))
         return counter.get_total_flops()
 
 

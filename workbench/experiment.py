@@ -265,7 +265,7 @@ class Experiment(ReadOnlyModel):
             for name, sentence in self.advice().items():
                 if name not in self._advised:
                     self._advised.add(name)
-                    warnings.warn(sentence, stacklevel=2)
+                    warnings.warn(sentence, stacklevel=6)
 
     def stop(self, wait: bool = True) -> None:
         """End a `train` that runs in another thread, and `wait` until it has saved. Safe to call at any time."""

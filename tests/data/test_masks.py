@@ -13,7 +13,6 @@ import workbench as wb
 from tests.common import same_weights, tiny, trained
 from workbench import views
 from workbench.data.masks import legal_actions
-from workbench.models import fast
 from workbench.models.actions import Actions
 from workbench.models.distributions import Categorical, Joint
 from workbench.models.rng import Rng
@@ -106,17 +105,12 @@ def test_imagination_takes_the_actions_that_the_model_expects_to_be_legal():
     assert exp.metrics.entropy.dropna().iloc[-1] < 1  # of log 5 = 1.6
 
 
-def test_the_fast_rollout_masks_as_the_plain_one_does():
+def test_imagination_takes_only_actions_that_the_policy_allows():
     agent = trained(lambda: Doors("info"), 1).agent
     agent.legal.out.weight.data.normal_(generator=torch.Generator().manual_seed(0))
     agent.legal.out.bias.data -= 4  # so that some states have no legal action
-    assert type(fast.accelerated(agent).legal) is not type(agent.legal)
-    results = []
-    for each in agent, fast.accelerated(agent):
-        with torch.no_grad(), Rng(0).active():
-            results.append(each.imagine(agent.initial(16), 6))
-    torch.testing.assert_close(*results, atol=1e-4, rtol=0)
-    features, actions = results[1]
+    with torch.no_grad(), Rng(0).active():
+        features, actions = agent.imagine_sequence(agent.initial(16), 6)
     assert agent.policy(features[:-1]).log_prob(actions).min() > -10
 
 

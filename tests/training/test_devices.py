@@ -46,7 +46,7 @@ def test_torch_can_count_the_products_of_an_update(settings):
     """Its counter hooks every module, and fails on an input that was sliced under `no_grad` but needs a gradient."""
     trainer, _ = ready(**settings)
     with FlopCounterMode(display=False) as counter:
-        compute_gradients(trainer.model, trainer.model.sample(trainer.replay).batch)
+        compute_gradients(trainer.model, trainer.model.sample(trainer.replay).batch, trainable(trainer.model))
     assert counter.get_total_flops() > 0
 
 
@@ -100,11 +100,11 @@ def test_bfloat16_is_close_to_float32(image_net, monkeypatch):
     choices, sample = [], distributions.sample_one_hot
     monkeypatch.setattr(distributions, "sample_one_hot", lambda probs: choices.append(sample(probs)) or choices[-1])
     with Rng(0).active():
-        exact_total, exact, exact_gradients = compute_gradients(agent, batch)
+        exact_total, exact, exact_gradients = compute_gradients(agent, batch, trainable(agent))
     monkeypatch.setattr(distributions, "sample_one_hot", lambda probs: sample(probs) * 0 + choices.pop(0))
     agent.settings = agent.settings.replace({"precision": "bfloat16"})
     with Rng(0).active():
-        total, rough, gradients = compute_gradients(agent, batch)
+        total, rough, gradients = compute_gradients(agent, batch, trainable(agent))
 
     assert total != exact_total
     assert {x.dtype for x in leaves((rough.terms, rough.states, gradients))} == {torch.float32}

@@ -15,7 +15,7 @@ from workbench.models.agent import Agent
 from workbench.models.base import Batch, Rate
 from workbench.models.observations import Observations
 from workbench.settings import Settings
-from workbench.training.learner import Learner, compute_gradients
+from workbench.training.learner import Learner, compute_gradients, trainable
 from workbench.training.optimizer import Optimizer
 
 FOLDER = Path(os.environ.get("DREAMER_REFERENCE", Path(__file__).parents[3] / "shared" / "reference"))
@@ -125,7 +125,7 @@ def test_losses_and_gradients(case):
         start={"deter": torch.tensor(data["start/deter"]), "stoch": torch.tensor(data["start/stoch"]).flatten(-2)},
     )
 
-    total, losses, found = compute_gradients(agent, batch)
+    total, losses, found = compute_gradients(agent, batch, trainable(agent))
 
     tokens, posterior = agent.encoder(observation), agent.rssm.posterior
     logits = posterior.logits(posterior.layer(torch.cat([losses.states["deter"], tokens], -1))).unflatten(-1, (6, 5))

@@ -34,7 +34,7 @@ class Record(NamedTuple):
     """How a game began, and where it is now. With its actions, that is enough to play it again."""
 
     seed: int | None = None  # of the environment's first reset, or of a team's latest
-    random: dict[str, Any] | None = None  # the environment's generator before this game, unless it is the first
+    random: Any = None  # the environment's generator before this game, unless it is the first
     statistics: Values = {}  # the wrappers', before this game
     checksum: int = 0  # of the observations and rewards so far
     in_episode: bool = False
@@ -88,7 +88,7 @@ class PackedEnv(gym.Env):
                     raise ValueError(f"The reward is {outcome.reward}, not a finite number")
             except ValueError as error:
                 raise ValueError(f"Agent {name!r}: {error}" if game.is_team else str(error)) from None
-            seat, step["reward"] = game.names.index(name), np.float32([outcome.reward])
+            seat, step["reward"] = game.names.index(name), np.array([outcome.reward], np.float32)
             for field, value in step.items():
                 steps[field][seat : seat + 1], checksum = value, zlib.crc32(value.tobytes(), checksum)
             steps["is_first"][seat], steps["is_last"][seat] = outcome.first, outcome.last

@@ -158,10 +158,10 @@ class Model(nn.Module):
     def rates(self) -> dict[str, Rate]:
         """By weight. Muon takes each matrix of at least 16×16, by its module's `muon_share` if that has one."""
         rates = {}
-        for name, weight in self.named_parameters():
-            path, _, leaf = name.rpartition(".")
-            matrix = "weight" in leaf and weight.ndim > 1 and min(as_matrices(weight).shape[1:]) >= 16
-            rates[name] = Rate(muon_share=getattr(self.get_submodule(path), "muon_share", 1.0) if matrix else 0.0)
+        for path, module in self.named_modules():
+            for name, weight in module.named_parameters(path, recurse=False):
+                is_matrix = "weight" in name and weight.ndim > 1 and min(as_matrices(weight).shape[1:]) >= 16
+                rates[name] = Rate(muon_share=getattr(module, "muon_share", 1.0) * is_matrix)
         return rates
 
     def after_update(self, applied: Tensor) -> None:

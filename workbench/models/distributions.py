@@ -25,7 +25,7 @@ def symexp(x: Tensor) -> Tensor:
 def sample_one_hot(probs: Tensor) -> Tensor:
     """Over the last axis, by inverting the cumulative distribution."""
     point = rng.uniform((*probs.shape[:-1], 1), probs.device)
-    index = (probs.detach()[..., :-1].cumsum(-1) <= point).sum(-1, keepdim=True)
+    index = probs.detach()[..., :-1].cumsum(-1).le_(point).sum(-1, keepdim=True).long()
     return probs.new_zeros(probs.shape).scatter_(-1, index, 1.0)
 
 
@@ -41,12 +41,14 @@ class LatentProbs(nn.Module):
         self.classes = classes
 
     def forward(self, logits: Tensor) -> Tensor:
-        return (1 - UNIMIX) * logits.float().unflatten(-1, (-1, self.classes)).softmax(-1) + UNIMIX / self.classes
+        probs = logits.float().unflatten(-1, (-1, self.classes)).mT.softmax(-2).mT  # a CPU is slow on a short last axis
+        return (1 - UNIMIX) * probs + UNIMIX / self.classes
 
 
 def sample_latent(probs: Tensor) -> Tensor:
     """Flattened one-hot samples, through which the gradient passes straight to the probabilities."""
-    return (sample_one_hot(probs) + (probs - probs.detach())).flatten(-2)
+    sample = sample_one_hot(probs)
+    return (sample + (probs - probs.detach()) if probs.requires_grad else sample).flatten(-2)
 
 
 def kl(p: Tensor, q: Tensor) -> Tensor:
@@ -69,7 +71,7 @@ class TwoHot:
     def mean(self) -> Tensor:
         """Equation 10. Mirrored bins are paired first, so uniform logits give exactly 0."""
         probs, half = self.logits.softmax(-1), len(self.bins) // 2
-        return ((probs[..., half + 1 :] - probs[..., :half].flip(-1)) * self.bins[half + 1 :]).sum(-1)
+        return probs[..., :half].flip(-1).sub_(probs[..., half + 1 :]).mul_(-self.bins[half + 1 :]).sum(-1)
 
     def loss(self, *targets: Tensor) -> Tensor:
         """Equation 11, summed over `targets`. Each is shared between its two neighbouring bins."""

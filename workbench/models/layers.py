@@ -51,9 +51,10 @@ class BlockLinear(nn.Module):
 
     def forward(self, x: Tensor, shared: Tensor | None = None) -> Tensor:
         groups = x.reshape(-1, BLOCKS, self.widths[0]).transpose(0, 1)
+        own, common = (self.weight, self.weight) if shared is None else self.weight.split(self.widths, 1)
+        blocks = torch.baddbmm(self.bias.view(BLOCKS, 1, -1), groups, own)
         if shared is not None:
-            groups = torch.cat([groups, shared.reshape(-1, self.widths[1]).expand(BLOCKS, -1, -1)], -1)
-        blocks = torch.baddbmm(self.bias.view(BLOCKS, 1, -1), groups, self.weight)
+            blocks = blocks.baddbmm(shared.reshape(-1, self.widths[1]).expand(BLOCKS, -1, -1), common)
         return blocks.transpose(0, 1).view(*x.shape[:-1], BLOCKS, blocks.shape[-1])
 
 
@@ -114,6 +115,11 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.norm(self.map(x))
+
+
+def tanh(x: Tensor) -> Tensor:
+    """A CPU's own is several times slower than its sigmoid."""
+    return torch.sigmoid(2 * x).mul(2).sub_(1)
 
 
 def keep_magnitude(layer: Layer, spread: float) -> None:

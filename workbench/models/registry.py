@@ -40,12 +40,12 @@ def resolve_settings(
     check_names("preset", [preset], PRESETS)
     given, parts = split_keywords(keywords)
     check_names("setting", given, [*Settings.model_fields, *PARTS], SYNONYMS)
-    values = (
-        PRESETS[preset].presets[preset] if spaces is None else PRESETS[preset].adapt(preset, *spaces, on_gpu, given)
-    )
-    settings = Settings().replace(values | {"model": given.get("model", values.get("model", "rssm"))})
-    model = model_class(settings, parts)
-    return with_widths(settings.replace(model.defaults).replace(given), model)
+    owner = PRESETS[preset]
+    values = owner.presets[preset] if spaces is None else owner.adapt(preset, *spaces, on_gpu, given)
+    model = model_class({**values, **given}.get("model", "rssm"), parts)
+    if not issubclass(model, owner):  # whose losses have other names
+        values = values | {"loss_scales": {}}
+    return with_widths(Settings().replace(values).replace(model.defaults).replace(given), model)
 
 
 def with_widths(settings: Settings, model: type[Model]) -> Settings:
@@ -57,11 +57,11 @@ def with_widths(settings: Settings, model: type[Model]) -> Settings:
     return settings.replace({"size": size, **unset})
 
 
-def model_class(settings: Settings, parts: Mapping[str, Any]) -> type[Model]:
+def model_class(name: str, parts: Mapping[str, Any]) -> type[Model]:
     if "model" in parts:
         return parts["model"]
-    check_names("model", [settings.model], MODELS)
-    return MODELS[settings.model]
+    check_names("model", [name], MODELS)
+    return MODELS[name]
 
 
 def build_model(
@@ -70,6 +70,6 @@ def build_model(
     """The `seed` decides its weights."""
     inner = {name: part for name, part in parts.items() if name != "model"}
     with as_global(torch.Generator().manual_seed(seed)):
-        model = model_class(settings, parts)(observations, actions, settings, **inner)
+        model = model_class(settings.model, parts)(observations, actions, settings, **inner)
     model.own = tuple(parts)
     return model.eval()  # a user's modules are in training mode only during an update

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from workbench.models.base import Deferred, State
 from workbench.models.distributions import LatentProbs, kl, sample_latent
-from workbench.models.layers import BlockLinear, Layer, Linear, NormAct, keep_magnitude, mlp
+from workbench.models.layers import BlockLinear, Layer, Linear, NormAct, keep_magnitude, mlp, tanh
 from workbench.settings import Settings
 
 
@@ -36,9 +36,9 @@ class Core(nn.Module):
     def forward(self, deter: Tensor, stoch: Tensor, action: Tensor) -> Tensor:
         shared = torch.cat([self.from_deter(deter), self.from_stoch(stoch), self.from_action(action)], -1)
         hidden = self.hidden_norm(self.hidden(deter, shared).flatten(-2))
-        gates = self.gates(hidden).float()  # (..., block, 3 × deter in block)
-        reset, candidate, update = (gate.flatten(-2) for gate in gates.chunk(3, -1))
-        return deter.lerp(torch.tanh(reset.sigmoid() * candidate), torch.sigmoid(update - 1))
+        gates = self.gates(hidden).float().unflatten(-1, (3, -1))  # (..., block, gate, deter in block)
+        reset, candidate, update = gates.movedim(-2, 0).flatten(-2)
+        return deter.lerp(tanh(reset.sigmoid() * candidate), torch.sigmoid(update - 1))
 
 
 class Posterior(nn.Module):

@@ -72,7 +72,8 @@ def check_same(ours: dict[str, Any], saved: dict[str, Any], folder: RunFolder) -
     if differences:
         raise ValueError(
             f"{folder.path} holds a different run:{''.join(differences)}\n"
-            "Choose another folder, or change a setting of that run with Experiment.load(folder, lr=...)."
+            "Choose another folder, or change a setting of that run with Experiment.load(folder, lr=...). "
+            "In a shell, that is: workbench train --folder FOLDER --lr ..."
         )
     before, now = saved.get("bounds", {}), ours.get("bounds", {})
     if changed := [f"{k!r} had {before[k]}, and has {now[k]}" for k in now if before.get(k) not in (None, now[k])]:

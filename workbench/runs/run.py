@@ -120,7 +120,7 @@ class Run:
         return safetensors.torch.load(self.kept[update] or self.home.read(_kept_name(update)))  # type: ignore[union-attr]
 
     def _write(self, folder: RunFolder, replay: bool, compact: bool) -> None:
-        trainer, number, files = self.trainer, folder.index.get("number", 0) + 1, {}
+        trainer, number, files = self.trainer, folder.index.get("number", 0) + 1, dict[str, int]()
         state = trainer.state_dict(replay, compact)
         tensors = {name: torch.as_tensor(x) for name, x in state.items() if isinstance(x, Tensor | np.ndarray)}
         buffers = prefixed("agent", dict(trainer.model.named_buffers()))  # in which inf may be a mask

@@ -23,7 +23,7 @@ _SHAPED_BY_VALUES = {"nonzero", "argwhere", "masked_select", "unique", "unique_c
 optree.register_pytree_node(  # so that a batch is a tree of tensors
     Packed, lambda x: (x.values(), tuple(x)), lambda keys, x: Packed(zip(keys, x, strict=True)), namespace=__name__
 )
-leaves = functools.partial(optree.tree_leaves, namespace=__name__)
+leaves: Callable[[Any], list[Any]] = functools.partial(optree.tree_leaves, namespace=__name__)
 
 
 def with_tensors(nest: Any, function: Callable[[Tensor], Tensor]) -> Any:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from workbench.models.base import Batch, Losses, Model, State, each
+from workbench.models.base import Batch, Losses, Model, State, Terms, each
 from workbench.training.devices import autocast
 from workbench.training.optimizer import Optimizer, norms
 
@@ -23,7 +23,7 @@ class Learner:
 
     def update(self, model: Model, batch: Batch) -> Result:
         buffers = [(buffer, buffer.clone()) for part in model.own_parts for buffer in part.buffers()]
-        total, losses, gradients = compute_gradients(model, batch)
+        total, losses, gradients = compute_gradients(model, batch, weights := trainable(model))
         metrics = {
             "loss": total,
             **{f"loss/{name}": term.mean() for name, term in losses.terms.items()},
@@ -35,7 +35,7 @@ class Learner:
 
         self.applying = True
         with torch.no_grad():
-            self.optimizer.step(trainable(model), gradients, model.rates(), good)
+            self.optimizer.step(weights, gradients, model.rates(), good)
             for buffer, before in buffers:  # such as a batch norm's, which the forward pass has changed
                 buffer.copy_(buffer.where(good, before))
             for name, value in losses.buffers.items():
@@ -45,9 +45,9 @@ class Learner:
 
 
 @torch.enable_grad()
-def compute_gradients(model: Model, batch: Batch) -> tuple[Tensor, Losses, dict[str, Tensor]]:
-    """The total loss, its terms, and the gradient of each trainable weight. No weight changes."""
-    weights, settings = trainable(model), model.settings
+def compute_gradients(model: Model, batch: Batch, weights: Terms) -> tuple[Tensor, Losses, Terms]:
+    """The total loss, its terms, and the gradient of each of the `weights`. No weight changes."""
+    settings = model.settings
     with autocast(settings.precision, model.device):  # torch keeps what it has compiled, so asking again costs little
         losses = (torch.compile(model.losses, dynamic=False) if settings.compile else model.losses)(batch)
     total = model.total(losses.terms)

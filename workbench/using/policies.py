@@ -161,7 +161,7 @@ class Seat(gym.Wrapper):
 
 
 def evaluate(players: Players, visit: Visit, episodes: int, seed: int, max_steps: int) -> np.ndarray:
-    game, scores, cut_off, random = visit.game, [], 0, np.random.default_rng(seed)
+    game, scores, cut_off, random = visit.game, list[float](), 0, np.random.default_rng(seed)
     visit.reset(seed)
     while True:
         players.act({})
@@ -169,12 +169,13 @@ def evaluate(players: Players, visit: Visit, episodes: int, seed: int, max_steps
             visit.step(players.act(game.present))
         abandoned = not game.over and game.length >= max_steps
         if game.over or abandoned:
-            scores, cut_off = [*scores, game.score], cut_off + abandoned
+            scores.append(game.score)
+            cut_off += abandoned
         if len(scores) == episodes:
             break
         visit.reset(int(random.integers(2**31)) if abandoned else None)  # only a seed ends a game that has lives left
     if cut_off:
-        warnings.warn(f"{cut_off} of {episodes} episodes were cut off at max_steps={max_steps}.", stacklevel=2)
+        warnings.warn(f"{cut_off} of {episodes} episodes were cut off at max_steps={max_steps}.", stacklevel=6)
     return np.array(scores)
 
 

@@ -71,7 +71,8 @@ class ReadOnlyModel:
         check_names("policy", [policy], ("agent", "random"))
         with self.make_env(agent, policy == "random") as env, turn(self._model.own_parts):
             players = policies.Players(self._game.names, self._player(policy == "random"), seed)
-            return policies.record(players[self._name(agent)], env, steps, seed)
+            episode = policies.record(players[self._name(agent)], env, steps, seed)
+        return episode
 
     @checked
     def reconstruct(self, episode: Episode, seed: Index = 0) -> Any:
