@@ -4,6 +4,7 @@ import functools
 import ipaddress
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -303,22 +304,16 @@ def test_a_dict_names_parts():
     [
         (lambda: gym.make("Acrobot-v1"), "lambda(gym, make, Acrobot-v1)", "lambda-gym,-make,-Acrobot-v1~f884c460"),
         (limited(7), "make(7)", "make-7~7fa62e76"),
+        (limited(7), "make", "make"),
     ],
 )
-def test_a_lone_function_finds_its_runs_under_the_name_that_older_sweeps_gave_it(env, label, name, tmp_path, recwarn):
+def test_a_function_with_no_name_of_its_own_resumes_only_once_it_is_named(env, label, name, tmp_path):
+    assert plan(env, {}, [0], tmp_path, {})
     RunFolder(saved := tmp_path / name / "default" / "seed-0").label({"env": label})
-    assert [run.folder for run in plan(env, {}, [0, 1], tmp_path, {})] == [saved, saved.with_name("seed-1")]
-    assert any("is taken to be the saved" in str(warning.message) for warning in recwarn) == ("lambda" in label)
-    RunFolder(tmp_path / "other" / "default" / "seed-0").label({"env": label.replace("(", "(8, ")})
-    with pytest.raises(ValueError, match="several runs that env could be.*Name it"):
+    with pytest.raises(ValueError, match=re.escape(f"env={{{label!r}: ...}}")):
         plan(env, {}, [0], tmp_path, {})
-    assert plan({label: env}, {}, [0], tmp_path, {})[0].folder == saved
-
-
-def test_an_inner_function_does_not_take_the_runs_of_a_partial_of_its_name(tmp_path):
-    RunFolder(tmp_path / "other" / "default" / "seed-0").label({"env": "make('CartPole-v1')"})
-    runs = plan([limited(7), functools.partial(gym.make, "CartPole-v1")], {}, [0], tmp_path, {})
-    assert [run.labels["env"] for run in runs] == ["make", "make('CartPole-v1')"]
+    (run,) = plan({label: env}, {}, [0], tmp_path, {"encoder": {"mine": lambda shapes: None}})
+    assert run.folder == saved and run.labels["encoder"] == "mine"
 
 
 def test_names_stay_those_that_saved_sweeps_have():

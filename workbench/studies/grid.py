@@ -8,7 +8,6 @@ import itertools
 import json
 import math
 import re
-import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -71,11 +70,12 @@ def plan(env: Any, grid: Mapping[str, Any], seeds: Iterable[int], root: Path, fi
     axes = {name: _values(name, values) for name, values in {"seed": seeds, "env": env, **grid}.items()}
     if (count := math.prod(map(len, axes.values()))) > MOST_RUNS:
         raise ValueError(f"That is {count:,} runs or more, and a sweep takes up to {MOST_RUNS:,}. Split it.")
-    axes |= {name: [(None, value)] for name, value in fixed.items()}
+    for name, value in fixed.items():
+        axes[name] = _values(name, value) if name in ("model", *PARTS) else [(None, value)]
+        if len(axes[name]) > 1:
+            raise ValueError(f"{name} is shared by every run. To vary it, put it in the grid.")
 
-    # The labels in the folder that a lambda or an inner function may have had. A partial's are its own.
     saved = {pair for path in root.glob(f"*/*/*/{LABELS}") for pair in RunFolder(path.parent).labels().items()}
-    saved -= {(name, _name(v)) for name in axes for _, v in axes[name] if isinstance(v, functools.partial)}
     runs = [_run(dict(zip(axes, one, strict=True)), grid, root, saved) for one in itertools.product(*axes.values())]
     taken: set[str] = set()
     for run in runs:
@@ -142,20 +142,15 @@ def _name(thing: Any) -> str:
 
 
 def _label(keyword: str, function: Any, saved: set[tuple[str, str]]) -> str:
-    """The function's name, unless the folder has its runs under a longer one.
-
-    Older sweeps added the values that a lambda or an inner function holds, as in `lambda(gym, make, Acrobot-v1)`.
-    """
+    """A lambda or an inner function may hold other values under the same name, so it never resumes a saved run."""
     name = _name(function)
-    if "<" not in getattr(function, "__qualname__", ""):
-        return name
     found = sorted(label for key, label in saved if key == keyword and label.partition("(")[0] == name)
-    if len(found) > 1:
-        raise ValueError(f"The folder has several runs that {keyword} could be: {found}. Name it, {_NAME_THEM}.")
-    if found and name == "lambda":
-        message = f"{keyword} is taken to be the saved {found[0]!r}. If it is another function, name it, {_NAME_THEM}."
-        warnings.warn(message, stacklevel=1)
-    return found[0] if found else name
+    if found and "<" in getattr(function, "__qualname__", ""):
+        raise ValueError(
+            f"Nothing says whether {name} is the function behind this folder's runs. If it is, give it their name: "
+            f"{keyword}={{{found[0]!r}: ...}}. If not, give it another."
+        )
+    return name
 
 
 def _safe(text: str) -> str:
