@@ -1,14 +1,19 @@
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
+PYTEST := OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: lab test lint docs gpu env browser opengl
+.PHONY: lab test test-fast lint docs gpu env browser opengl
 
 lab: env
 	"$(BIN)/jupyter" lab --ip=localhost $(LAB_FLAGS) notebooks/01_start.ipynb
 
 test: env browser opengl
-	OMP_NUM_THREADS=1 "$(BIN)/python" -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(TEST_FLAGS)
+	$(PYTEST) $(TEST_FLAGS)
+
+# Without browsers, notebooks, other processes or long training.
+test-fast: env
+	$(PYTEST) -m "not slow" $(TEST_FLAGS)
 
 lint: env
 	"$(BIN)/ruff" check .

@@ -1,6 +1,5 @@
 """Writes api.md and settings.md from the package's docstrings, signatures and settings. `make docs` runs this."""
 
-import dataclasses
 import inspect
 import re
 import textwrap
@@ -11,21 +10,15 @@ from gymnasium.spaces import Box, Discrete
 
 import workbench
 from workbench import panels, views
+from workbench.models.actions import Actions
 from workbench.models.observations import Observations
 from workbench.models.parts import PARTS
-from workbench.settings import (
-    FEW_CLASSES,
-    FIXED,
-    GPU_BATCH_FACTOR,
-    PRESETS,
-    UNSAVED,
-    WIDE,
-    Settings,
-    resolve_settings,
-)
+from workbench.models.presets import FEW_CLASSES, GPU_BATCH_FACTOR, WIDE
+from workbench.models.registry import PRESETS, resolve_settings
+from workbench.settings import FIXED, LIMITS, UNSAVED, Settings
 
 NOTICE = "<!-- Written by `make docs`. To change this page, edit the package or docs/generate.py. -->"
-MEANINGS = {setting.name: setting.metadata["help"] for setting in dataclasses.fields(Settings)}
+MEANINGS = {name: field.description for name, field in Settings.model_fields.items()}
 # What the docs name is a promise. These members serve the package's own views and panels, so they are left out.
 INTERNAL = {"Experiment.make_env", "Experiment.is_behind", "StudyPanel.refresh"}
 
@@ -34,13 +27,12 @@ def api():
     blocks = [
         "# API reference",
         NOTICE,
-        "This page holds the docstrings that Shift+Tab shows in a notebook. "
-        "For examples, start with [training](training.md) and [looking inside](looking.md).",
+        "```python\nhelp(wb.Experiment.train)  # Or Shift+Tab in a notebook.\n```",
+        "This page has each signature, and the start of its docstring. The line above shows the rest.",
     ]
     for module in workbench, views, panels:
         names = sorted(module.__all__, key=lambda name: (name != "Experiment", name.isupper(), name))
-        blocks += [f"## `{module.__name__}`", prose(module.__doc__)]
-        blocks.append(", ".join(f"[`{name}`](#{name.lower()})" for name in names))
+        blocks.append(f"## `{module.__name__}`")
         for name in names:
             blocks += [f"### `{name}`", *entry(name, getattr(module, name))]
     return blocks
@@ -48,31 +40,29 @@ def api():
 
 def entry(name, value):
     if value is views.METRICS:
-        rows = [[f"`{column}`", meaning, f"It {healthy}"] for column, (_, meaning, healthy) in value.items()]
-        return [table(["metric", "meaning", "when training is healthy"], rows)]
+        return ["\n".join(f"- `{column}`: {meaning}" for column, (_, meaning, _) in value.items())]
     if not callable(value):
         return [f"`{dict(value) if isinstance(value, Mapping) else value}`"]
     parameters, text = list(inspect.signature(value).parameters.values()), value.__doc__
     if value is workbench.Experiment:  # its further keywords have pages of their own
         parameters = [p for p in parameters if p.kind is not p.KEYWORD_ONLY or p.name not in MEANINGS | PARTS]
         parameters.append(inspect.Parameter("settings", inspect.Parameter.VAR_KEYWORD))
-        text = text[: text.index("\n\nSettings, each")]
-        text += "\n    settings: Any [setting](settings.md), or [part of your own](models.md#your-own-parts)."
     heading = textwrap.fill(call(name, parameters), 120, subsequent_indent="    ")
-    return [f"```text\n{heading}\n```", prose(text), *(members(name, value) if inspect.isclass(value) else [])]
+    return [f"```text\n{heading}\n```", summary(text), *(members(name, value) if inspect.isclass(value) else [])]
 
 
 def members(owner, cls):
     """The public methods and properties that the class itself defines and documents."""
     rows = []
-    for name, member in vars(cls).items():
+    bases = [base for base in reversed(cls.__mro__) if base.__name__ in (owner, "ReadOnlyModel")]
+    for name, member in (item for base in bases for item in vars(base).items()):
         function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
         if name[0] != "_" and f"{owner}.{name}" not in INTERNAL and inspect.isfunction(function) and function.__doc__:
             parameters = list(inspect.signature(function).parameters.values())[1:]
             label = name if isinstance(member, property) else call(name, parameters)
             label = f"{owner}.{label}" if isinstance(member, classmethod) else label
-            rows.append([f"`{label}`", " ".join(prose(function.__doc__).split())])
-    return [table(["member", "meaning"], rows)] if rows else []
+            rows.append(f"- `{label}`: {summary(function.__doc__)}")
+    return ["\n".join(rows)] if rows and cls is not workbench.Model else []  # whose contract is in models.md
 
 
 class Name(str):
@@ -86,56 +76,46 @@ def call(name, parameters):
     return f"{name}{inspect.Signature(plain)}"
 
 
-def prose(docstring):
-    """A docstring as Markdown: its `Args:` become a list, and the pages that it names become links."""
-    text = re.sub(r"docs/(\w+)\.md", r"[\1](\1.md)", inspect.cleandoc(docstring))
-    text = re.sub(r"(?m)^ {4}\**(\w+(?:, \w+)*): ", r"- `\1`: ", text).replace("Args:\n", "")
-    text = re.sub(r"(?m)^(Returns|Raises):\n( {4})?", lambda m: f"{m[1]}:" + (" " if m[2] else "\n\n"), text)
-    return re.sub(r"(?m)^ {8}", "  ", text)
+def summary(docstring):
+    """The first paragraph, in which the pages that it names become links."""
+    return re.sub(r"docs/(\w+)\.md", r"[\1](\1.md)", " ".join(inspect.cleandoc(docstring).split("\n\n")[0].split()))
 
 
 def settings():
     presets = {preset: resolve_settings(preset, {}) for preset in PRESETS}
     paper, quick = presets.pop("paper"), presets.pop("quick")
     rows = [[f"`{name}`", cell(paper, name), cell(quick, name), meaning] for name, meaning in MEANINGS.items()]
+
+    def adapted(observations, actions=None):
+        return resolve_settings("quick", {}, (Observations(observations), Actions(actions or Discrete(2))))
+
     cases = {
-        "only `Discrete(16)`": resolve_settings("quick", {}, vectors=Observations(Discrete(16)).vectors),
-        "wide vectors": resolve_settings("quick", {}, vectors=Observations(Box(0, 1, (WIDE + 1,))).vectors),
-        "with images": resolve_settings("quick", {}, has_images=True),
-        "with continuous actions": resolve_settings("quick", {}, continuous=True),
-        "with both": resolve_settings("quick", {}, has_images=True, continuous=True),
-        "on a GPU": resolve_settings("quick", {}, on_gpu=True),
+        f"Only discrete keys, here `Discrete(16)` (past {FEW_CLASSES} classes, the next widths)": adapted(Discrete(16)),
+        f"Vectors of over {WIDE} numbers": adapted(Box(0, 1, (WIDE + 1,))),
+        "Any continuous action": adapted(Box(0, 1), Box(0, 1)),
+        "Any image": adapted(Box(0, 1, (16, 16))),
     }
     return [
         "# Settings",
         NOTICE,
-        'Each setting is a keyword of `Experiment`, as in `wb.Experiment("CartPole-v1", horizon=10)`, and replaces '
-        "the value of the [preset](training.md#presets).\n[Training](training.md#settings) has notes on a few of them.",
+        '```python\nexp = wb.Experiment("CartPole-v1", horizon=10)  # In place of the preset\'s value.\n```',
         table(["setting", "`paper`", "`quick`", "meaning"], rows),
-        f"A [saved run](runs.md) keeps its {listed(FIXED)}.",
-        f"The settings {listed(UNSAVED)} describe the machine, and are not saved with a run.",
+        f"A [saved run](runs.md) keeps its {listed(FIXED)}. {listed(UNSAVED)} describe the machine, and are not saved. "
+        f"The limits are {', '.join(f'`{name}={limit}`' for name, limit in LIMITS.items())}.",
         "## How `quick` adapts",
-        "The column of `quick` above is for vector observations and discrete actions on a CPU. One image among the "
-        "observation's keys, or one continuous part of the action, is enough to change it.\n"
-        f"Vectors are wide if they hold over {WIDE} numbers in all. Where every key is discrete, each component gets "
-        f"one latent of three times the most classes; past {FEW_CLASSES} classes in all, the widths are those for wide "
-        "vectors. Either kind of widths gives way if you set `size` or one of them. The settings for continuous "
-        "actions go on top of both.\n"
-        f"A GPU multiplies `batch_size` and `train_ratio` by {GPU_BATCH_FACTOR} in each case. "
-        "A blank cell means the same as `quick` above.",
+        f"A later line overrides an earlier one. Widths give way if you set `size`. A GPU multiplies `batch_size` and "
+        f"`train_ratio` by {GPU_BATCH_FACTOR}, and imagines from every step.",
         differences(quick, cases),
-        "## The benchmark presets",
-        "A blank cell means the same as `paper`.",
+        "## How the other presets differ from `paper`",
         differences(paper, {f"`{preset}`": values for preset, values in presets.items()}),
     ]
 
 
 def differences(base, cases):
-    rows = [
-        [f"`{name}`", *(cell(case, name) if cell(case, name) != cell(base, name) else "" for case in cases.values())]
-        for name in MEANINGS
-    ]
-    return table(["setting", *cases], [row for row in rows if any(row[1:])])
+    return "\n".join(
+        f"- {label}: " + ", ".join(f"`{name}={value!r}`" for name, value in case if value != getattr(base, name))
+        for label, case in cases.items()
+    )
 
 
 def cell(values, name):

@@ -75,5 +75,6 @@ def test_the_examples_of_own_parts_train(monkeypatch):
         if "exp" in names:
             made.append(exp := names.pop("exp"))
             exp.train(updates=3, progress=False)
-            assert len(exp.imagine(exp.record(4), start=2, steps=3)) == 3
-    assert {name for exp in made for name in exp.agent.own} == set(PARTS) - {"encoder", "decoder"}
+            episode = exp.record(4, policy="random")
+            assert exp.rollout(episode, 2, episode.actions[None]).features.shape[:2] == (1, 4)
+    assert {name for exp in made for name in exp.agent.own} == {"model", *PARTS} - {"encoder", "decoder"}

@@ -35,7 +35,7 @@ def readings(exp):
     return {name: value.tolist() for name, value in values.items()}
 
 
-@pytest.mark.parametrize("name", ["format-1", "format-2"])
+@pytest.mark.parametrize("name", ["format-1", "format-2", "format-3"])
 @pytest.mark.filterwarnings("ignore:The environment did not repeat")  # its arithmetic may differ between machines
 def test_an_earlier_run_opens_whole_and_goes_on(name, tmp_path):
     exp = wb.Experiment.load(shutil.copytree(FIXTURES / name, tmp_path / name), nested_pendulum, device="cpu")
