@@ -50,7 +50,7 @@ def training_cost(lab, env, seconds, rounds):
             page.get_by_role("button", name="Start training").click()
             expect(page.locator(".wb-status")).to_contain_text("Training on")
             time.sleep(seconds)  # asking the page would take time from training
-            expect(page.get_by_role("button", name="Start training")).to_be_visible()
+            expect(page.get_by_role("button", name="Start training")).to_be_enabled()
         lab.command("notebook:move-cursor-down")
         page.evaluate("void window.jupyterapp.commands.execute('notebook:run-cell')")
         time.sleep(seconds)

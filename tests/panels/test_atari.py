@@ -1,13 +1,10 @@
 import inspect
-import io
 
-import ipywidgets as widgets
 import numpy as np
 import pytest
-from PIL import Image
 
 import workbench as wb
-from tests.panels.widgets import control, find, inside, text
+from tests.panels.widgets import control, inside, pictures, text
 from workbench.panels.atari import AtariExplorer
 
 
@@ -45,9 +42,8 @@ def test_the_line_of_code_makes_the_frames_on_show(explorer):
     for _ in range(10):
         control(explorer, "Step").click()
         observation = env.step(env.action_space.sample())[0]
-    shown = find(explorer, widgets.Image)[-1]
     assert observation.shape == (40, 40, 3)
-    np.testing.assert_array_equal(Image.open(io.BytesIO(shown.value)), observation)
+    np.testing.assert_array_equal(pictures(explorer)[-1], observation)
 
 
 def test_raw_rewards_stand_beside_clipped_ones_until_the_game_ends(explorer):
@@ -55,9 +51,9 @@ def test_raw_rewards_stand_beside_clipped_ones_until_the_game_ends(explorer):
     control(explorer, "max_episode_steps").value = 40
     for _ in range(40):
         control(explorer, "Step").click()
-    assert all(part in text(explorer) for part in ("<td>+10</td>", "<td>+1</td>", "Episode 1 (ended) · step 40"))
+    assert all(part in text(explorer) for part in ("Latest: +10 ", "Latest: +1 ", "Episode 1 (ended) · step 40"))
     control(explorer, "Step").click()
-    assert "Episode 2 · step 0" in text(explorer) and "+10" not in text(explorer)
+    assert "Episode 2 · step 0" in text(explorer) and "Latest: +" not in text(explorer)
 
 
 def test_only_atari_games_are_taken(explorer):

@@ -1,9 +1,11 @@
 import nbformat
+import pytest
 from playwright.sync_api import expect
 
 THREADS = "import threading; print('players:', sum(t.name == 'workbench-panel' for t in threading.enumerate()))"
 
 
+@pytest.mark.slow
 def test_the_atari_notebook_in_jupyterlab(lab):
     path = lab.folder / "03_atari.ipynb"
     notebook = nbformat.read(path, 4)
@@ -39,19 +41,19 @@ def test_the_atari_notebook_in_jupyterlab(lab):
     lab.run_cell(sleep, wait=False)
     expect(lab.cell(sleep).locator(".jp-InputPrompt")).to_have_text("[*]:")
     pause.click()
-    expect(play).to_be_visible()
+    expect(play).to_be_enabled()
     lab.command("kernelmenu:interrupt")
     expect(lab.cell(sleep)).to_contain_text("KeyboardInterrupt")
     play.click()
-    expect(pause).to_be_visible()
+    expect(pause).to_be_enabled()
     lab.cell(sleep).get_by_role("textbox").fill("raise KeyboardInterrupt")
     lab.run_cell(sleep, wait=False)
-    expect(play).to_be_visible()
+    expect(play).to_be_enabled()
     lab.command("notebook:clear-cell-output")
 
     # Running the cell again ends the earlier player.
     play.click()
-    expect(pause).to_be_visible()
+    expect(pause).to_be_enabled()
     lab.run_cell(threads)
     expect(lab.cell(threads)).to_contain_text("players: 1")
     lab.run_cell(explorer)

@@ -5,14 +5,15 @@ import nbformat
 import pytest
 
 from tests.panels.widgets import wait_for
-from workbench.panels.base import Panel, Runner, note
+from workbench.panels.base import Panel, note
+from workbench.panels.session import Worker
 
 
 def test_a_callbacks_error_shows_escaped_until_the_next_callback():
     panel = Panel()
-    panel.guarded(int)("<b>")
+    panel.attempt(int, "<b>")
     assert "ValueError" in panel.error.value and "&lt;b&gt;" in panel.error.value and "<b>" not in panel.error.value
-    panel.guarded(int)("1")
+    panel.attempt(int, "1")
     assert panel.error.value == ""
     assert "<b>" not in note("<b>").value
 
@@ -27,38 +28,43 @@ def test_an_interrupted_result_is_hidden_until_the_next_one():
     assert panel.failure is None and result._dom_classes == ()
 
 
-def test_start_runs_one_thread_and_close_waits_for_it():
+def test_advice_to_install_a_package_reaches_the_kernels_python():
+    panel = Panel()
+    panel.show_error(ImportError("Run: pip install crafter, or python -m pip install crafter"))
+    assert "<summary>ImportError: Run: %pip install crafter, or python -m pip install" in panel.error.value
+
+
+def test_a_double_click_on_start_runs_one_thread_and_close_waits_for_it():
     threads = []
 
-    def work(stopping):
+    def work():
         threads.append(threading.current_thread())
-        stopping.wait()
+        worker.stopping.wait()
 
-    panel = Panel()
-    runner = Runner(panel, work)
-    start = runner.widget.children[0]
+    panel, worker = Panel(), Worker(work)
+    start, stop = panel.start_and_stop(worker, "Start", "Stop").children
     start.click()
     start.click()
-    assert runner.running
-    runner.widget.children[0].click()  # Stop
-    wait_for(runner)
-    assert not runner.running and runner.widget.children == (start,)
+    assert worker.running and start.disabled and not stop.disabled
+    stop.click()
+    wait_for(worker)
+    threads[0].join()
+    assert not worker.running and stop.disabled and not start.disabled
 
     start.click()
     panel.close()
-    runner.start()
-    assert len(threads) == 2 and not any(thread.is_alive() for thread in threads) and not runner.running
+    assert len(threads) == 2 and not any(thread.is_alive() for thread in threads) and not worker.running
 
 
 def test_a_threads_error_shows_and_start_comes_back():
-    panel = Panel()
-    runner = Runner(panel, lambda stopping: 1 / 0)
-    runner.start()
-    runner.stop()
-    assert "ZeroDivisionError" in panel.error.value
-    assert runner.widget.children[0].description == "Start"
+    panel, worker = Panel(), Worker(lambda: 1 / 0)
+    start, _ = panel.start_and_stop(worker, "Start", "Stop").children
+    start.click()
+    panel.stop()
+    assert "ZeroDivisionError" in panel.error.value and not start.disabled
 
 
+@pytest.mark.slow
 def test_in_a_kernel_a_rerun_replaces_the_panel_and_snapshots_keep_up():
     make = "picker = EnvironmentPicker('cartpole')\npicker"
     sources = [
@@ -75,14 +81,17 @@ def test_in_a_kernel_a_rerun_replaces_the_panel_and_snapshots_keep_up():
     assert before != after
 
 
-def test_in_a_kernel_a_cell_is_told_that_its_experiment_holds_an_earlier_class():
-    define = "class Extra(torch.nn.Linear):\n def __init__(self, width): super().__init__(width, 1)\n"
-    define += " def forward(self, features, batch): return super().forward(features)[..., 0].square()\n"
-    define += "def make(): return gym.make('CartPole-v1')"
-    make, train = "exp = wb.Experiment(make, extra_loss=Extra, size='nano')", "exp.train(steps=1, progress=False)"
-    imports = "import gymnasium as gym, torch, workbench as wb, workbench.panels"
-    sources = [imports, define, make, train, define, train, "exp.train()", make, train]
+@pytest.mark.slow
+def test_in_a_kernel_a_viewer_follows_the_training_cell_when_that_is_run_again(tmp_path):
+    make = "training = panels.TrainingPanel(picker, folder=None, size='nano')"
+    sources = [
+        "from workbench import panels\npicker = panels.EnvironmentPicker('cartpole')",
+        make,
+        "first, exp, viewer = training, training.experiment, panels.ReconstructionViewer(training, steps=5)",
+        make,
+        "first.start()\nprint(first.closed, first.session.running, training.experiment is exp)",
+        "picker.value = 'pendulum'\nprint(len(viewer.view.traces), first.experiment is training.experiment)",
+    ]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in sources])
-    nbclient.execute(notebook, timeout=300, allow_errors=True)
-    told = ["still holds the earlier Extra and make" in str(cell.outputs) for cell in notebook.cells]
-    assert [index for index, is_told in enumerate(told) if is_told] == [5, 6]
+    nbclient.execute(notebook, cwd=tmp_path, timeout=300)
+    assert [cell.outputs[0].text for cell in notebook.cells[-2:]] == ["True False True\n", "3 True\n"]

@@ -3,6 +3,7 @@
 import re
 
 import nbformat
+import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -26,6 +27,7 @@ print("as in code:", (edited == in_code).all(), "unedited:", (edited == unedited
 ]
 
 
+@pytest.mark.slow
 def test_keyboard_play_branching_latents_and_cells(lab):
     path = lab.folder / "05_dream.ipynb"
     notebook = nbformat.read(path, 4)
@@ -37,10 +39,10 @@ def test_keyboard_play_branching_latents_and_cells(lab):
     screen, caption = play.locator(".wb-screen"), play.locator(".wb-caption")
 
     def picture():
-        return screen.locator("canvas").first.evaluate("canvas => canvas.toDataURL()")
+        return screen.locator("img").first.get_attribute("src")
 
     # Keys reach the game, and not JupyterLab, where `a` would insert a cell.
-    expect(screen.locator("canvas")).to_have_count(3)
+    expect(screen.locator("img")).to_have_count(3)
     cells, first = page.locator(".jp-Cell").count(), picture()
     screen.click()
     for key, action in ("ArrowUp", "RIGHT"), ("ArrowDown", "LEFT"):

@@ -1,9 +1,11 @@
 import gymnasium as gym
+import ipywidgets as widgets
 import numpy as np
 import pytest
+from ipywidgets.widgets import widget, widget_link
 
 from tests.common import TINY, nested_pendulum, same_weights, tiny, trained
-from tests.panels.widgets import control, text, wait_for
+from tests.panels.widgets import control, find, text, wait_for
 from workbench import panels
 from workbench.panels import play
 
@@ -21,6 +23,7 @@ def odd_names():
 
 
 @pytest.mark.parametrize("kind", [*LOOKING, panels.TrainingPanel])
+@pytest.mark.slow
 def test_names_stay_text_and_export_never_overwrites(kind, tmp_path):
     panel = kind(trained(odd_names, 1))
     markup = text(panel)
@@ -31,6 +34,7 @@ def test_names_stay_text_and_export_never_overwrites(kind, tmp_path):
     panel.close()
 
 
+@pytest.mark.slow
 def test_panels_follow_the_picker_from_images_to_vectors():
     picker = panels.EnvironmentPicker("pong")
     training = panels.TrainingPanel(picker, **TINY)
@@ -76,6 +80,8 @@ def test_typed_actions_are_kept_and_a_bad_or_long_one_is_never_passed_over(tmp_p
     box.value = "1"
     control(panel, "Export PNG").click()
     assert panel.error.value == "" and "Only the first" not in text(panel) and (tmp_path / "exports").exists()
+    box.value = " "
+    assert panel.error.value == "" and mode.value == "recorded" and box.value.strip()
 
 
 def test_a_new_dream_is_wholly_of_the_model_as_it_is_now():
@@ -92,7 +98,7 @@ def test_training_through_the_panel_is_the_same_training():
     panel = panels.TrainingPanel(watched, seconds=600)
     viewer = panels.DreamPanel(panel)
     panel.start()
-    while panel.runners[0].running and watched.updates < 3:
+    while panel.worker.running and watched.updates < 3:
         control(viewer, "New episode").click()
     panel.stop()
     plain.train(steps=watched.steps, progress=False, callback=lambda: plain.updates < watched.updates or plain.stop())
@@ -102,10 +108,49 @@ def test_training_through_the_panel_is_the_same_training():
     panel.close()
 
 
+def test_a_model_that_lacks_networks_shows_its_curves_and_the_other_panels_say_so(monkeypatch):
+    exp = trained()
+    monkeypatch.setattr(exp, "advice", dict)
+    exp.agent.reward = exp.agent.critic = exp.agent.actor = None
+    assert all(kind(exp).error.value == "" for kind in (panels.TrainingPanel, panels.DreamPanel, panels.PlayPanel))
+    assert "no actor or critic" in panels.WatchPanel(exp).error.value
+    exp.agent.decoder = None
+    training = panels.TrainingPanel(exp)
+    assert training.error.value == "" and "Dynamics loss" in text(training) and training.snapshot()
+    assert all("has no decoder" in kind(training).error.value for kind in (*LOOKING, panels.PlayPanel))
+
+
+@pytest.mark.parametrize("kind", [panels.ReconstructionViewer, panels.CellsPanel])
+def test_a_closed_panel_leaves_no_link_that_would_break_a_reload(kind):
+    panel = kind(tiny(nested_pendulum, preset="grid", size="grid"))
+    assert panel.error.value == ""
+    panel.close()
+    assert not any(isinstance(left, widget_link.Link) for left in widget._instances.values())
+
+
+def test_cells_are_edited_in_the_order_of_the_clicks():
+    panel = panels.CellsPanel(tiny(nested_pendulum, preset="grid", size="grid"), steps=10)
+    (tool,), (board,) = find(panel, widgets.ToggleButtons), find(panel, widgets.GridBox)
+    erased = panel.view.edit(5, erase=[(0, 0)], steps=40).observations["picture"]
+    tool.value = "Copy"
+    board.children[-1].click()
+    board.children[0].click()
+    copied, tool.value = panel.edited.observations["picture"], "Erase"
+    board.children[0].click()
+    assert np.array_equal(panel.edited.observations["picture"], erased) and not np.array_equal(copied, erased)
+
+
+def test_play_pauses_when_the_game_ends():
+    panel = panels.PlayPanel(tiny(lambda: gym.make("CartPole-v1", max_episode_steps=3)), fps=60)
+    control(panel, "Play").click()
+    wait_for(panel.worker)
+    assert "Step 3 · game over" in text(panel) and len(panel.episodes) == 1
+
+
 def test_a_game_that_no_browser_paints_waits_and_then_pauses(monkeypatch):
     monkeypatch.setattr(play, "PATIENCE", 2)
     panel = panels.PlayPanel(tiny("Pendulum-v1"), fps=60)
     control(panel, "Play").click()
-    wait_for(panel.runners[0])
-    assert not panel.runners[0].running and len(panel.episodes[0]) == 2 * play.RECEIPT_EVERY
+    wait_for(panel.worker)
+    assert not panel.worker.running and len(panel.episodes[0]) == 2 * play.RECEIPT_EVERY
     panel.close()

@@ -34,6 +34,7 @@ SHORTER = {r"n_steps=2048": "n_steps=64", r"learn\(4096": "learn(64", r"size=\(9
 
 
 @pytest.mark.parametrize("name", BUDGETS_AND_CHECKS)
+@pytest.mark.slow
 def test_run_all_on_a_short_budget(name, tmp_path):
     copy_notebooks(tmp_path)
     notebook, (budget, check) = nbformat.read(tmp_path / f"{name}.ipynb", 4), BUDGETS_AND_CHECKS[name]

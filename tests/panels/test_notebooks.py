@@ -29,6 +29,7 @@ assert open_panels and not any(panel.error.value for panel in open_panels)
 
 
 @pytest.mark.parametrize("name", [name for name in NOTEBOOKS if name < "07"])  # the later ones have tests of their own
+@pytest.mark.slow
 def test_run_all(name, tmp_path):
     copy_notebooks(tmp_path)
     notebook = nbformat.read(tmp_path / name, 4)

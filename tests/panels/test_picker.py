@@ -1,13 +1,8 @@
-import io
-
 import gymnasium as gym
-import ipywidgets as widgets
-import numpy as np
 import pytest
 from gymnasium.envs.registration import EnvSpec
-from PIL import Image
 
-from tests.panels.widgets import control, find, text
+from tests.panels.widgets import control, pictures, text
 from workbench.panels.picker import EnvironmentPicker
 
 
@@ -23,7 +18,7 @@ def box(picker):
 
 
 def shapes(picker):
-    return [np.shape(Image.open(io.BytesIO(image.value))) for image in find(picker, widgets.Image)]
+    return [picture.shape for picture in pictures(picker)]
 
 
 def test_typing_a_loose_name_changes_the_value_and_the_preview(picker):
@@ -37,7 +32,7 @@ def test_typing_a_loose_name_changes_the_value_and_the_preview(picker):
         assert picker.value == box(picker).value == "CartPole-v1"
     assert heard == ["CartPole-v1"]
     assert "Step 3" in text(picker) and shapes(picker) == [(400, 600, 3)]
-    assert "Screen" in text(picker) and "What the agent sees" not in text(picker)
+    assert "Screen" in text(picker) and "The agent sees" not in text(picker)
     assert picker.snapshot() != before
 
 

@@ -1,6 +1,7 @@
 """What a panel trains is on disk. A new panel stands for a new kernel, since it shares nothing with the earlier one."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import workbench as wb
 from tests.common import TINY, nested_pendulum, same_weights, tiny, trained
 from tests.panels.widgets import control, text, train_a_little
 from workbench import panels
-from workbench.panels import training
+from workbench.panels import session
 
 SMALL = {name: value for name, value in TINY.items() if name != "size"}  # which leaves the networks to the model
 
@@ -48,6 +49,7 @@ def test_a_new_kernel_carries_on_and_starting_afresh_keeps_the_old_run():
     fresh = train_a_little(panel, "Start afresh")
     assert fresh is not carried and folders() == [cartpole, pendulum, pendulum[:-1] + "2"]
     assert same_weights(wb.Experiment.load(pendulum), carried)
+    assert (carried.settings.seed, fresh.settings.seed, on()[1].experiment.settings.seed) == (0, 1, 1)
     assert f"<code>{folders()[-1]}</code>" in text(on()[1])
     assert on(lr=0.01)[1].experiment.steps == 0  # other options are another run
 
@@ -56,11 +58,30 @@ def test_a_panel_catches_up_with_what_a_cell_has_trained():
     panel = panels.TrainingPanel(exp := tiny())
     exp.train(updates=2, progress=False)
     panel.catch_up()
-    assert "Stopped at" in text(panel) and "After 2 updates" in text(panel)
+    assert "Stopped at" in text(panel) and "after 2 updates" in text(panel)
+
+
+def test_a_double_click_on_start_afresh_makes_one_run():
+    _, panel = on("cartpole")
+    train_a_little(panel)
+    control(panel, "Start afresh").click()
+    fresh = panel.experiment
+    assert train_a_little(panel, "Start afresh") is fresh and len(folders()) == 2
+
+
+def test_the_score_is_the_first_curve_or_says_why_there_is_none():
+    panel = panels.TrainingPanel(exp := tiny(folder="runs/a"))
+    exp.train(steps=1, progress=False)
+    panel.catch_up()
+    assert "No training game has ended yet" in text(panel) and re.search(r"at 1 step \([\d.]+ MB\)", text(panel))
+    exp.train(steps=80, progress=False)
+    panel.catch_up()
+    titles = re.findall(r"<div>(Score|Relative error|\w+ loss)</div>", text(panel))
+    assert titles == ["Score", "Relative error", "Reconstruction loss", "Dynamics loss"] and exp.status() in text(panel)
 
 
 def test_a_run_is_saved_while_it_trains(monkeypatch):
-    monkeypatch.setattr(training, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(session, "SECONDS_BETWEEN_SAVES", 0)
     _, panel = on("cartpole")
     train_a_little(panel, until=folders)
 
@@ -101,7 +122,7 @@ def test_the_model_menu_leads_with_grid_for_images_and_comes_back_on_the_last_us
     assert grid.settings.model == "grid" and "not DreamerV3" in text(panel) and "Dreamed" in text(panel)
     control(panel, "Model").value = "quick"
     assert train_a_little(panel).settings.model == "rssm" and "not DreamerV3" not in text(panel)
-    assert f"after {panel.experiment.updates} updates" in text(dream)
+    assert f"after {panel.experiment.updates} update" in text(dream)
     control(panel, "Model").value = "grid"
     assert panel.experiment is panel.experiments["grid"] is grid and panel.experiments["quick"].updates > 0
     assert control(panels.TrainingPanel(picker, **SMALL), "Model").value == "quick"
@@ -159,7 +180,7 @@ def test_the_browser_lists_every_run_and_opens_it_or_says_why_not():
     browser = panels.RunBrowser()
     rows = browser.table.set_index(browser.table["folder"].map(lambda path: path.name))
     assert rows.index[0] == "broken" and "damaged" in rows.problem["broken"] and "&lt;b&gt;" in text(browser)
-    assert rows.loc["<b>", ["env", "steps"]].tolist() == ["CartPole-v1", 80]
+    assert rows.loc["<b>", ["env", "model", "steps"]].tolist() == ["CartPole-v1", "quick", 80]
     assert rows.score["<b>"] == pytest.approx(exp.metrics["score"].mean())
 
     control(browser, "Run").label = "runs/deep/<b>"

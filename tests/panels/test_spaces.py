@@ -59,6 +59,7 @@ def test_a_value_keeps_its_digits_and_is_marked_outside_its_box(opened):
     assert (pair.value, wide.value) == ("[0.123456, 1]", "0.1234567890123") and "outside" not in text(panel)
     pair.value = "[0.123456, 1.001]"
     assert text(panel).count("outside") == 1 and "<code>[0.123456, 1.001]</code>" in text(panel)
+    assert "outside the space" in panel.stage.view.text[0]  # which the saved notebook keeps
 
 
 @pytest.mark.parametrize("typed", ["[1e999, 0]", "[0, -1e39]", f"[0, {10**400}]"], ids=["inf", "float32", "integer"])

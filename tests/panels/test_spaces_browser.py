@@ -1,6 +1,8 @@
+import pytest
 from playwright.sync_api import expect
 
 
+@pytest.mark.slow
 def test_the_spaces_notebook_in_jupyterlab(lab):
     page = lab.open("02_spaces.ipynb")
     expect(page.locator(".jp-RenderedImage img:visible")).to_have_count(3)  # As saved, before anything has run.

@@ -1,9 +1,11 @@
 """The main path, as a user takes it."""
 
+import base64
 import io
 import re
 
 import numpy as np
+import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -11,17 +13,19 @@ PICKER, TRAINING, VIEWER, SUMMARY, RUNS, BOTH = range(6)
 
 
 def pixels(locator):
-    return np.asarray(Image.open(io.BytesIO(locator.screenshot())).convert("RGB"), float)
+    png = base64.b64decode(locator.get_attribute("src").partition(",")[2])
+    return np.asarray(Image.open(io.BytesIO(png)).convert("RGB"), float)
 
 
 def train_until(cell, updates):
     cell.get_by_role("button", name="Start training").click()
     expect(cell.locator(".wb-status")).to_contain_text(re.compile(rf"Training on .* {updates} updates"))
     cell.get_by_role("button", name="Stop").click()
-    expect(cell.get_by_role("button", name="Start training")).to_be_visible()
+    expect(cell.get_by_role("button", name="Start training")).to_be_enabled()
     return cell.locator(".wb-status").inner_text()
 
 
+@pytest.mark.slow
 def test_pick_train_stop_scrub_and_restart(lab):
     page = lab.open("01_start.ipynb")
     lab.run_all()
@@ -29,20 +33,20 @@ def test_pick_train_stop_scrub_and_restart(lab):
 
     lab.pick("breakout")
     expect(training).to_contain_text("Experiment on ALE/Breakout-v5")
-    real, reconstructed = (training.locator(".wb-frames img").nth(index) for index in range(2))
+    real, reconstructed = (training.locator(".wb-stage img").nth(index) for index in range(2))
     error_before = np.abs(pixels(real) - pixels(reconstructed)).mean()
     stopped = train_until(training, r"[1-9][\d,]+")
     assert stopped.startswith("Stopped at")
     assert np.abs(pixels(real) - pixels(reconstructed)).mean() < error_before / 5
-    for shown in "It is not DreamerV3", "Saved in runs/ALE-Breakout-v5/grid-1", "of small things drawn", "Dreamed":
+    for shown in "not DreamerV3's RSSM", "Saved in runs/ALE-Breakout-v5/grid-1", "of small things drawn", "Dreamed":
         expect(training).to_contain_text(shown)
     assert training.locator(".wb-line").count() >= 3  # no game may have ended, to give a score
     expect(training).to_contain_text("At 1, only the background is learned.")
     training.get_by_label("All metrics").check()
     expect(training).to_contain_text("Policy entropy")
 
-    expect(viewer).to_contain_text("the relative error is")
-    frame = viewer.locator(".wb-frames img").first
+    expect(viewer).to_contain_text("updates: relative error")
+    frame = viewer.locator(".wb-stage img").first
     before = frame.get_attribute("src")
     viewer.get_by_role("slider").press("Home")
     expect(frame).not_to_have_attribute("src", before)
@@ -56,7 +60,7 @@ def test_pick_train_stop_scrub_and_restart(lab):
     expect(viewer).to_contain_text("observation[3]")
     expect(viewer).to_contain_text("untrained")
     stopped = train_until(training, r"[1-9][\d,]*")
-    expect(viewer).to_contain_text("the relative error is")
+    expect(viewer).to_contain_text("updates: relative error")
     lab.run_cell(SUMMARY)
     expect(lab.cell(SUMMARY)).to_contain_text("Experiment on CartPole-v1")
 

@@ -9,6 +9,7 @@ import time
 import ipywidgets as widgets
 import nbformat
 import pandas as pd
+import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -46,6 +47,7 @@ def test_published_scores_show_only_where_they_apply(tmp_path):
     panel.close()
 
 
+@pytest.mark.slow
 def test_the_notebook_on_a_short_budget(lab):
     path = lab.folder / "07_study.ipynb"
     notebook = nbformat.read(path, 4)

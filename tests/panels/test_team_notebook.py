@@ -2,6 +2,7 @@ from pathlib import Path
 
 import nbclient
 import nbformat
+import pytest
 
 SHORTER = {"UPDATES, GAMES = 1500, 50": "UPDATES, GAMES = 5, 2"}
 CHECK = """
@@ -13,6 +14,7 @@ np.testing.assert_allclose(scores.trained[0], exp.evaluate(1, seed=1000)[0])
 """
 
 
+@pytest.mark.slow
 def test_run_all_with_a_short_budget(tmp_path):
     notebook = nbformat.read(Path(__file__).parents[2] / "notebooks" / "08_team.ipynb", 4)
     for long, short in SHORTER.items():

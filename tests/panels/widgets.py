@@ -1,8 +1,15 @@
 """Reach into a panel as its user does: by what it shows."""
 
+import base64
+import io
+import re
 import time
 
 import ipywidgets as widgets
+import numpy as np
+from PIL import Image
+
+from workbench.panels.stage import Screen
 
 
 def inside(widget):
@@ -18,13 +25,18 @@ def control(panel, description):
 
 
 def text(panel):
-    return " ".join(widget.value for widget in find(panel, widgets.HTML))
+    return " ".join(widget.value for widget in inside(panel.widget) if isinstance(widget, widgets.HTML | Screen))
 
 
-def wait_for(runner):
+def pictures(panel):
+    encoded = re.findall(r'<img [^>]*base64,([^"]+)', text(panel))
+    return [np.asarray(Image.open(io.BytesIO(base64.b64decode(png)))) for png in encoded]
+
+
+def wait_for(worker):
     """Wait until its work ends, without asking it to."""
     deadline = time.monotonic() + 60
-    while runner.running and time.monotonic() < deadline:
+    while worker.running and time.monotonic() < deadline:
         time.sleep(0.01)
 
 
@@ -34,7 +46,7 @@ def train_a_little(panel, button="Start training", until=None):
     until = until or (lambda: panel.experiment.updates > earlier.get(panel.experiment, 0))
     control(panel, button).click()
     while not until():
-        assert panel.runners[0].running, panel.error.value
+        assert panel.worker.running, panel.error.value
         time.sleep(0.01)
     panel.stop()
     assert panel.error.value == ""

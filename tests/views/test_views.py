@@ -12,7 +12,7 @@ from torch import nn
 import workbench as wb
 from tests.common import nested_pendulum, same_weights, tiny, trained
 from workbench import views
-from workbench.inference import take
+from workbench.data.episode import take
 
 KINDS = ["CartPole-v1", "Pendulum-v1", "ALE/Pong-v5", "Blackjack-v1", nested_pendulum]
 
@@ -44,7 +44,7 @@ def every_view(exp):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize("env", ["Blackjack-v1", nested_pendulum])
+@pytest.mark.parametrize("env", ["Blackjack-v1", pytest.param(nested_pendulum, marks=pytest.mark.slow)])
 def test_every_view_of_a_loaded_run_exports(env, tmp_path):
     model(env).save(tmp_path / "run", replay=False)
     exp = wb.Experiment.load(tmp_path / "run", env, replay=False)
@@ -248,10 +248,10 @@ def test_mistakes_name_the_fix(tmp_path):
         "Only 3 recorded actions": lambda: views.dream(exp, episode, 5, 4),
         "Only 0 recorded actions": lambda: views.dream(exp, episode, 8),
         "Did you mean 'agent'": lambda: views.dream(exp, episode, 5, actions="agents"),
-        "futures must be at least 1": lambda: views.dream(exp, episode, 5, futures=0),
+        "futures must be greater than or equal to 1": lambda: views.dream(exp, episode, 5, futures=0),
         "only 8 steps": lambda: views.horizon_error(exp, episode),
-        "Expected an Episode": lambda: views.latents(exp, episode.observations),
-        "Expected an Experiment": lambda: views.watch("pong"),
+        "instance of Episode": lambda: views.latents(exp, episode.observations),
+        "instance of Experiment": lambda: views.watch("pong"),
         "step must be between 0 and 8": lambda: views.latents(exp, episode).edit(-1, 0),
         r"\.png or \.gif": lambda: play.view().export(tmp_path / "a.mp4"),
         "Did you mean 'score'": lambda: views.curves(exp, ["scores"]),

@@ -1,13 +1,10 @@
 """The widgets for JupyterLab. Whatever they show, `Experiment` or `workbench.views` returns as arrays."""
 
 from workbench.panels.atari import AtariExplorer
-from workbench.panels.browser import RunBrowser
-from workbench.panels.cells import CellsPanel
-from workbench.panels.episodes import DreamPanel, LatentsPanel, ReconstructionViewer, WatchPanel
+from workbench.panels.browser import RunBrowser, saved_runs
+from workbench.panels.episodes import CellsPanel, DreamPanel, LatentsPanel, ReconstructionViewer, WatchPanel
 from workbench.panels.picker import EnvironmentPicker
 from workbench.panels.play import PlayPanel
-from workbench.panels.redefined import watch_for_redefinitions
-from workbench.panels.run_folders import saved_runs
 from workbench.panels.spaces import ObservationDictExplorer, SpaceExplorer
 from workbench.panels.study import StudyPanel
 from workbench.panels.training import TrainingPanel
@@ -28,5 +25,3 @@ __all__ = [
     "WatchPanel",
     "saved_runs",
 ]
-
-watch_for_redefinitions()

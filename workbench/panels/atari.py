@@ -1,24 +1,24 @@
 """Watch an Atari game go through each stage of preprocessing."""
 
-import collections
-import html
 import inspect
-import threading
 import time
-from typing import Any, cast
+from html import escape
+from typing import Any
 
-import gymnasium as gym
 import ipywidgets as widgets
+import numpy as np
 
 from workbench.envs import AtariWrapper, GymEnvironmentAdapter, make_env, resolve_name
 from workbench.envs.make import ATARI_DEFAULTS
 from workbench.envs.names import is_atari
-from workbench.panels import pictures
-from workbench.panels.base import Panel, Runner, button, note, row
-from workbench.panels.picker import name_box
+from workbench.panels.base import Panel, note
+from workbench.panels.picker import Choice, name_box
+from workbench.panels.session import Worker, paced
+from workbench.panels.stage import Stage
+from workbench.views.view import View
 
-_STEPS_PER_SECOND = 15  # The console's own speed at 4 frames a step.
-_DEFAULTS = {name: p.default for name, p in list(inspect.signature(AtariWrapper).parameters.items())[1:]}
+STEPS_PER_SECOND = 15  # the console's own speed at 4 frames a step
+_DEFAULTS = {name: p.default for name, p in inspect.signature(AtariWrapper).parameters.items()}
 _SLIDERS = {"noop_max": (0, 100), "frame_skip": (1, 12), "screen_size": (16, 160)}
 _HELP = {
     "noop_max": "A game starts with up to this many idle frames",
@@ -44,145 +44,84 @@ class AtariExplorer(Panel):
     """A random player, with every option of `AtariWrapper` as a control. `code` is the line that makes its game."""
 
     def __init__(self, name: str = "ALE/MsPacman-v5") -> None:
-        if not is_atari(resolve_name(name)):
-            raise ValueError(f"{resolve_name(name)} is not an Atari game. Try pong or breakout.")
-        self._controls = {option: _control(option) for option in _HELP}
-        self._adapter = GymEnvironmentAdapter(name, make=self._make)
-        super().__init__()
-        self._lock = threading.RLock()  # The controls and the player's thread take turns at the game.
-        self._code, self._rewards = widgets.HTML(), widgets.HTML()
-        self._tiles = {stage: _tile(stage) for stage in _STAGES}
-        self._runner = Runner(self, self._play, start="Play", stop="Pause")
-        step, restart = button(self, "Step", "step-forward", self._step), button(self, "Restart", "", self._load)
-        for control in self._controls.values():
-            control.observe(self.guarded(self._option_changed), "value")
-        explained = [widgets.VBox([c, note(_HELP[option])]) for option, c in self._controls.items()]
-        game = [self._code, widgets.HBox(list(self._tiles.values())), self._rewards]
-        self._body = widgets.VBox(game).add_class("wb-body")
-        self.set_children(
-            row(name_box(self, name, self._load, atari_only=True), self._runner.widget, step, restart),
-            widgets.GridBox(explained).add_class("wb-options"),
-            self._body,
-        )
-        self._begin()
+        self._options, self._game = {option: _control(option) for option in _HELP}, Choice(value=resolve_name(name))
+        self._adapter: Any = GymEnvironmentAdapter(name, make=self._make)
+        super().__init__(Stage(height=210))
+        self.on_close.callback(self._adapter.close)
+        self._code, self._player = widgets.HTML(), Worker(self._play)
+        buttons = [self.button("Step", "step-forward", self._step), self.button("Restart", "", self._restart)]
+        playing = self.start_and_stop(self._player, "Play", "Pause")
+        explained = [widgets.VBox([control, note(_HELP[option])]) for option, control in self._options.items()]
+        options = widgets.GridBox(explained, layout={"width": "100%"}).add_class("wb-options")
+        self.controls.children = [name_box(self, self._game, self._begin, atari=True), playing, *buttons, options]
+        self.body.children = [self._code, self.stage]
+        self.on_edit(self._restart, *self._options.values())
+        self._begin(self._game.value)
 
     @property
     def code(self) -> str:
         defaults = _DEFAULTS | ATARI_DEFAULTS
-        changes = [f"{option}={value}" for option, value in self._options().items() if value != defaults[option]]
+        changes = [f"{option}={value}" for option, value in self._values().items() if value != defaults[option]]
         return "env = wb.make_env({})".format(", ".join([f'"{self._adapter.env_name}"', *changes]))
 
-    def snapshot(self) -> bytes:
-        with self._lock:
-            rows = {_STAGES[stage]: [frame] for stage, frame in self._env.stages().items()}
-            rewards = [f"{label}: {total} in all; lately {', '.join(last)}" for label, total, *last in self._table()]
-            return pictures.sheet(rows, [self.code, self._status(), *rewards], height=210, across=True)
+    def _values(self) -> dict[str, Any]:
+        values = {option: control.value for option, control in self._options.items()}
+        return values | {"max_episode_steps": values["max_episode_steps"] or None}
 
-    def close(self) -> None:
-        super().close()
-        self._adapter.close()
+    def _make(self, env_id: str) -> Any:
+        if not is_atari(resolve_name(env_id)):
+            raise ValueError(f"{resolve_name(env_id)} is not an Atari game. Try pong or breakout.")
+        return make_env(env_id, **self._values())
 
-    @property
-    def _env(self) -> AtariWrapper:
-        return cast(AtariWrapper, self._adapter.env)
+    def _restart(self) -> None:
+        with self.replacing(self.body):
+            self._begin(self._game.value)
 
-    def _options(self) -> dict[str, Any]:
-        options = {option: control.value for option, control in self._controls.items()}
-        return options | {"max_episode_steps": options["max_episode_steps"] or None}
+    def _begin(self, env_id: str) -> None:
+        """Always from the same seed, so that options can be compared."""
+        self._adapter.side_channel.send("env", env_id)
+        info = self._adapter.reset(seed=0)[1]
+        self._adapter.env.action_space.seed(0)
+        self._episode, self._done, self._rewards = 1, False, list[tuple[float, float]]()  # raw, and the agent's
+        self._code.value = f'<code class="wb-code">{escape(self.code)}</code>'
+        self._draw(info)
 
-    def _make(self, env_id: str) -> gym.Env:
-        return make_env(env_id, **self._options())
-
-    def _option_changed(self, _: object) -> None:
-        with self.replacing(self._body):
-            self._load()
-
-    def _load(self, env_id: str | None = None) -> None:
-        with self._lock:
-            self._adapter.side_channel.send("env", env_id or self._adapter.env_name)
-            self._begin()
-
-    def _begin(self) -> None:
-        """Start the first game of a new environment, always from the same seed, so that options can be compared."""
-        self._info = self._adapter.reset(seed=0)[1]
-        self._env.action_space.seed(0)
-        self._episode, self._done = 1, False
-        self._clear_game()
-        self._code.value = f'<code class="wb-code">{html.escape(self.code)}</code>'
-        self._draw()
-
-    def _clear_game(self) -> None:
-        self._steps, self._agent_total = 0, 0.0
-        self._recent: collections.deque[tuple[float, float]] = collections.deque(maxlen=12)
-
-    def _play(self, stopping: threading.Event) -> None:
-        while not stopping.is_set():
-            started = time.monotonic()
-            self._step()
-            self.update_snapshot(every=3)
-            stopping.wait(max(0.01, 1 / _STEPS_PER_SECOND - (time.monotonic() - started)))
+    def _play(self) -> None:
+        due, update_snapshot = 0.0, paced(self.update_snapshot, every=3, share=0.05)
+        while not self._player.stopping.wait(max(0.01, due - time.monotonic())):
+            due = time.monotonic() + 1 / STEPS_PER_SECOND
+            with self.lock:
+                self._step()
+            update_snapshot()
 
     def _step(self) -> None:
-        agent = self._adapter.agent_name
-        with self._lock:
-            if self._done:
-                if self._env.game_over:
-                    self._clear_game()
-                self._info = self._adapter.reset()[1]
-                self._episode, self._done = self._episode + 1, False
-            else:
-                _, reward, done, _, self._info = self._adapter.step({agent: self._env.action_space.sample()})
-                self._steps, self._done = self._steps + 1, done[agent]
-                self._agent_total += reward[agent]
-                if self._info["raw_reward"]:
-                    self._recent.append((self._info["raw_reward"], reward[agent]))
-            self._draw()
+        agent, env = self._adapter.agent_name, self._adapter.env
+        if self._done:
+            self._episode, self._done, self._rewards = self._episode + 1, False, [] if env.game_over else self._rewards
+            return self._draw(self._adapter.reset()[1])
+        _, reward, done, _, info = self._adapter.step({agent: env.action_space.sample()})
+        self._rewards.append((info["raw_reward"], reward[agent]))
+        self._done = done[agent]
+        self._draw(info)
 
-    def _status(self) -> str:
-        frame, lives = self._info["episode_frame_number"], self._info["lives"]
-        return f"Episode {self._episode}{' (ended)' * self._done} · step {self._steps} · frame {frame} · lives {lives}"
-
-    def _table(self) -> list[list[str]]:
-        """Two rows, each a label, this game's total and its latest rewards."""
-        totals = {"Raw reward": self._info["score"]}
-        totals["Clipped reward" if self._env.clip_reward else "Agent's reward"] = self._agent_total
-        return [
-            [label, f"{total:g}", *([f"{pair[index]:+g}" for pair in self._recent] or ["none"])]
-            for index, (label, total) in enumerate(totals.items())
-        ]
-
-    def _draw(self) -> None:
-        stages = self._env.stages()
-        for stage, tile in self._tiles.items():
-            tile.layout.display = None if stage in stages else "none"
-            if stage in stages:
-                frame, (_, picture, caption) = stages[stage], tile.children
-                picture.value = pictures.to_png(frame)
-                values = f", {frame.min():.3g} to {frame.max():.3g}" if stage == "observation" else ""
-                caption.value = f'<span class="wb-note">{"×".join(map(str, frame.shape))} {frame.dtype}{values}</span>'
-        rows = "".join(
-            f"<tr><th>{label}</th><td>{'</td><td>'.join(cells)}</td></tr>" for label, *cells in self._table()
-        )
-        head = '<tr><th></th><th>This game</th><th colspan="12">Latest rewards</th></tr>'
-        self._rewards.value = f"{self._status()}<table>{head}{rows}</table>"
+    def _draw(self, info: dict[str, Any]) -> None:
+        position = f"step {len(self._rewards)} · frame {info['episode_frame_number']} · lives {info['lives']}"
+        text = [f"Episode {self._episode}{' (ended)' * self._done} · {position}"]
+        for label, rewards in zip(("Raw", "The agent's"), np.reshape(self._rewards, (-1, 2)).T, strict=True):
+            latest = " ".join(f"{reward:+g}" for reward in rewards[rewards != 0][-12:]) or "none"
+            text.append(f"{label} reward: {rewards.sum():g} in this game. Latest: {latest}")
+        videos = {}
+        for stage, frame in self._adapter.env.stages().items():
+            label = f"{_STAGES[stage]}\n{'×'.join(map(str, frame.shape))} {frame.dtype}"
+            label += f", {frame.min():.3g} to {frame.max():.3g}" if stage == "observation" else ""
+            videos[label] = np.rint(frame * (255 if frame.dtype.kind == "f" else 1)).astype(np.uint8).squeeze()[None]
+        self.stage.show(View(title=self.code, text=text, videos=videos))
 
 
 def _control(option: str) -> widgets.Widget:
-    common = {"description": option, "tooltip": _HELP[option]}
+    look = {"description": option, "tooltip": _HELP[option], "layout": {"width": "auto"}}
     if isinstance(_DEFAULTS[option], bool):
-        return widgets.Checkbox(_DEFAULTS[option], indent=False, layout={"width": "auto"}, **common)
+        return widgets.Checkbox(_DEFAULTS[option], indent=False, **look)
     if option in _SLIDERS:
-        look = {"layout": {"width": "auto"}, "style": {"description_width": "80px"}}
-        return widgets.IntSlider(_DEFAULTS[option], *_SLIDERS[option], continuous_update=False, **look, **common)
-    return widgets.IntText(0, layout={"width": "210px"}, **common)
-
-
-def _tile(stage: str) -> widgets.VBox:
-    """A label, a picture and a caption. Tiles shrink rather than wrap, to stay side by side."""
-    picture = pictures.image()
-    picture.layout = {"width": "100%", "margin": "0"}
-    if stage != "observation":
-        picture.remove_class("wb-pixels")  # Shrinking with sharp pixels would drop thin sprites.
-    width = 210 if stage == "observation" else 160
-    layout = {"flex": f"0 1 {width}px", "margin": "0 8px 0 0", "overflow": "hidden"}
-    return widgets.VBox([widgets.HTML(_STAGES[stage]), picture, note("")], layout=layout)
+        return widgets.IntSlider(_DEFAULTS[option], *_SLIDERS[option], continuous_update=False, **look)
+    return widgets.IntText(0, **look)

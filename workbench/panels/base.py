@@ -1,64 +1,25 @@
-"""What every panel shares: its look, errors shown in place, a snapshot for saved notebooks, and a background thread."""
+"""What every panel shares: controls, errors shown in place, a picture for saved notebooks, and cleaning up."""
 
 import atexit
+import collections
 import contextlib
-import functools
-import html
+import itertools
+import re
 import threading
-import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
+from html import escape
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import anywidget
 import ipywidgets as widgets
 from IPython import get_ipython
 from IPython.display import display
 
-from workbench.panels import pictures
-
-STYLE = """<style>
-.wb-panel { gap: 8px; padding: 12px; border: 1px solid var(--jp-border-color2); border-radius: 6px; }
-.wb-panel .widget-html-content { line-height: 1.45; color: var(--jp-ui-font-color1); min-width: 0; }
-.wb-panel .widget-html:has(> .widget-html-content:empty), .wb-style { display: none; }
-.wb-panel :is(code, pre) { font-family: var(--jp-code-font-family); white-space: pre-wrap; overflow-wrap: anywhere; }
-.wb-panel .widget-inline-hbox .widget-label { width: initial; }
-.wb-panel table { border-collapse: collapse; }
-.wb-panel th, .wb-panel td { padding: 1px 12px 1px 0; text-align: left; vertical-align: top; }
-.wb-panel th, .wb-note { color: var(--jp-ui-font-color2); font-weight: normal; }
-.wb-row { flex-flow: row wrap; gap: 6px 12px; align-items: center; }
-.wb-code { display: block; padding: 6px 10px; border-radius: 4px; background: var(--jp-layout-color2); }
-.wb-error { padding: 6px 10px; border-left: 3px solid var(--jp-error-color1); background: var(--jp-layout-color2); }
-.wb-advice p { margin: 0; padding: 6px 10px; border-left: 3px solid var(--jp-warn-color1); line-height: 1.4; }
-.wb-error summary { cursor: pointer; overflow-wrap: anywhere; }
-.wb-pixels { image-rendering: pixelated; object-fit: contain; outline: 1px solid var(--jp-border-color2); }
-.wb-warning, .wb-gone { padding: 4px 10px; border-left: 3px solid var(--jp-warn-color1); overflow-wrap: anywhere; }
-.wb-gone { color: var(--jp-ui-font-color1); font-size: var(--jp-ui-font-size1); }
-.wb-watch:not(:has(.wb-gone)), .wb-panel .wb-failed { display: none !important; }
-.wb-panel[inert] > :not(.wb-watch), .wb-waiting { opacity: 0.35; }
-.wb-panel[inert]::before, .wb-panel[inert] .jupyter-widgets-disconnected::before { content: none; }
-.wb-options { grid-template-columns: repeat(auto-fill, minmax(290px, 1fr)); gap: 4px 16px; }
-.wb-scroll { max-height: 240px; overflow: auto; }
-.wb-stack, .wb-body { gap: 8px; }
-.wb-stack > .wb-row:not(:has(img, .wb-bars)) { display: none; }
-.wb-charts { display: flex; flex-wrap: wrap; gap: 8px 12px; }
-.wb-small { line-height: 1.35; white-space: pre-line; font-size: 12px; }
-.wb-caption, .wb-bars { font-variant-numeric: tabular-nums; }
-.wb-bars { display: grid; grid-auto-flow: column; gap: 0 14px; justify-content: start; font-size: 12px; }
-.wb-bars div { display: flex; gap: 5px; align-items: center; justify-content: end; white-space: nowrap; }
-.wb-bars i { width: 64px; height: 10px; background: var(--jp-layout-color2); }
-.wb-bars b { display: block; height: 100%; }
-.wb-panel .wb-strip td { padding: 0 3px 3px 0; width: 92px; }
-.wb-panel .wb-strip th { vertical-align: middle; }
-.wb-panel .wb-strip .wb-branch { border-left: 3px solid #e8821e; padding-left: 4px; }
-.wb-strip img { display: block; width: 100%; }
-.wb-screen { display: grid; gap: 6px; padding: 8px; border: 2px solid var(--jp-border-color2); border-radius: 4px; }
-.wb-screen { cursor: pointer; outline: none; color: var(--jp-ui-font-color1); font-size: var(--jp-ui-font-size1); }
-.wb-screen:focus { border-color: var(--jp-brand-color1); }
-.wb-screen:focus .wb-unfocused, .wb-screen:not(:focus) .wb-focused { display: none; }
-.wb-screen canvas { height: 256px; }
-</style>"""
+from workbench.panels.session import Worker
+from workbench.panels.stage import Stage
+from workbench.views.view import View
 
 # A panel is three outputs in a row: the widget, this switch, and the snapshot. While the widget is alive the switch
 # hides the snapshot. In a reopened notebook it hides the dead widget's "model not found" instead.
@@ -68,221 +29,244 @@ _SWITCH = """<style class="wb-switch">
 .jp-OutputArea-child:has(.wb-panel) + :has(.wb-switch) + .jp-OutputArea-child { display: none; }
 </style>"""
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+State = TypeVar("State")
 
 open_panels: list["Panel"] = []
-_replaced_panels: list["Panel"] = []
+_cell_states: dict[tuple[str, object, int], Any] = {}
+_made_in_this_cell: collections.Counter[object] = collections.Counter()
 
 
 class KernelWatch(anywidget.AnyWidget):
+    """Brings the style sheet, and greys its panel out once the kernel is gone."""
+
     _esm = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
+    _css = Path(__file__).with_suffix(".css").read_text(encoding="utf-8")
 
 
 class Panel:
-    """A box of widgets. Subclasses call `set_children`, write `snapshot`, and release what they hold in `close`.
+    """A row of `controls`, an `error`, and a `body`. Running a cell again first closes the panels that it made.
 
-    Running a cell again first closes the panels that it made before.
+    Callbacks come from several threads, so they take turns under `lock`. Never wait for a worker while holding it.
     """
 
-    def __init__(self) -> None:
-        self.closed = False
-        self._cell = _current_cell()
-        self.runners: list[Runner] = []
-        self._snapshots: list[Any] = []
-        self._style = widgets.HTML(STYLE).add_class("wb-style")
-        self._watch = KernelWatch().add_class("wb-watch")
-        self.error = widgets.HTML()
+    def __init__(self, stage: Stage | None = None) -> None:
+        self.closed, self.cell, self.lock, self._drawing = False, _current_cell(), threading.RLock(), False
         self.failure: Exception | None = None  # why the panel has no result to show
-        self.widget = widgets.VBox([self._style, self._watch, self.error]).add_class("wb-panel")
-        self._snapshot_time = 0.0
+        self.worker: Worker | None = None
+        self.stage, self.controls, self.error, self.body = stage or Stage(), row(), widgets.HTML(), column()
+        self.widget = widgets.VBox([KernelWatch().add_class("wb-watch"), self.controls, self.error, self.body])
+        self.widget.add_class("wb-panel")
+        self.on_close = contextlib.ExitStack()
+        self._handles: list[Any] = []
         open_panels.append(self)
-        _watch_cells()
 
-    def set_children(self, controls: widgets.Widget, *rest: widgets.Widget) -> None:
-        """Fill the panel from the top. Errors appear under `controls`, where the user is looking."""
-        self.widget.children = [self._style, self._watch, controls, self.error, *rest]
+    # Making controls.
 
-    def snapshot(self) -> bytes:
-        """A PNG of what the panel shows now. A saved notebook keeps it in place of the widgets."""
-        raise NotImplementedError
+    def observe(self, source: Any, name: str, callback: Callable[[], object]) -> None:
+        """Call back whenever a trait of `source` changes, for as long as the panel is open."""
+        source.observe(handler := lambda _: callback(), name)
+        self.on_close.callback(source.unobserve, handler, name)
 
-    def update_snapshot(self, every: float = 0.0) -> None:
-        """Redraw the snapshot, unless that was done in the last `every` seconds."""
-        if self._snapshots and not self.closed and time.monotonic() - self._snapshot_time >= every:
-            self._snapshot_time = time.monotonic()
-            bundle = self._snapshot_bundle()
-            for handle in self._snapshots:
-                handle.update(bundle, raw=True)
+    def on_edit(self, callback: Callable[[], object], *controls: widgets.Widget, guard: Any = None) -> None:
+        """`attempt` the callback when the user changes a control, but not when the panel itself does."""
 
-    def catch_up(self) -> None:
-        """Called after each cell, which may have changed what the panel shows."""
+        def changed(_: object) -> None:
+            with self.lock:
+                by_user = not self._drawing
+            if by_user:
+                (guard or self.attempt)(callback)
 
-    def guarded(self, callback: Callable[..., object]) -> Callable[..., None]:
-        """`callback`, made fit for a widget or a thread: its error shows in the panel, and the snapshot follows it."""
+        for control in controls:
+            control.observe(changed, "value")
 
-        @functools.wraps(callback)
-        def run(*args: Any, **kwargs: Any) -> None:
-            with self.showing_errors():
+    def button(self, label: str, icon: str, callback: Callable[..., object], *args: object) -> widgets.Button:
+        made = widgets.Button(description=label, icon=icon, layout={"width": "auto"})
+        made.on_click(lambda _: self.attempt(callback, *args))
+        return made
+
+    def start_and_stop(self, worker: Worker, start: str, stop: str) -> widgets.HBox:
+        """Two buttons, so that a double click cannot undo itself. Stop is answered even while a cell runs."""
+        begin = widgets.Button(description=start, icon="play", button_style="primary", layout={"width": "auto"})
+        end = widgets.Button(description=stop, icon="stop", button_style="warning", layout={"width": "auto"})
+        begin.on_click(lambda _: worker.start())
+        end.on_click(lambda _: worker.stopping.set())
+        self.worker, end.disabled = worker, True
+
+        def changed() -> None:
+            begin.disabled, end.disabled = worker.running, not worker.running
+            self.show_error(worker.error or self.failure)
+            if not worker.running:
+                self.update_snapshot()
+
+        self.observe(worker, "running", changed)
+        return widgets.HBox([begin, end])
+
+    def scrubber(self, slider: widgets.IntSlider) -> widgets.HBox:
+        """The slider beside a ▶ that moves it."""
+        play = widgets.Play(interval=100, max=slider.max, show_repeat=False)
+        self.observe(slider, "max", lambda: setattr(play, "max", slider.max))
+        self.on_close.callback(widgets.jslink((play, "value"), (slider, "value")).close)
+        return row(play, slider)
+
+    def export_buttons(self, name: str, shown: Callable[[], tuple[View, int | None]] | Stage) -> widgets.HBox:
+        """Buttons that write what a stage shows, or another view and step, to a new file in exports/."""
+        saved = widgets.HTML().add_class("wb-note")
+
+        def export(kind: str) -> None:
+            paths = (Path("exports", f"{name}-{number}.{kind}") for number in itertools.count(1))
+            path = next(path for path in paths if not path.exists())
+            try:
+                if self.failure is None:
+                    saved.value = "Drawing…"
+                    view, step = (shown.view, shown.step) if isinstance(shown, Stage) else shown()
+                    view.export(path, step)
+            finally:
+                saved.value = f"Saved {code(path)}" if path.exists() else ""
+
+        return row(*(self.button(f"Export {kind.upper()}", "download", export, kind) for kind in ("png", "gif")), saved)
+
+    # Running callbacks.
+
+    @contextlib.contextmanager
+    def drawing(self) -> Iterator[None]:
+        """Take a turn. Controls that are set meanwhile do not count as edited."""
+        with self.lock:
+            before, self._drawing = self._drawing, True
+            try:
+                yield
+            finally:
+                self._drawing = before
+
+    def attempt(self, callback: Callable[..., object], *args: object, snapshot: bool = True) -> None:
+        """Call back, show any error in the panel, and bring the snapshot up to date."""
+        with self.drawing():
+            try:
                 self.error.value = ""
-                try:
-                    callback(*args, **kwargs)
-                finally:
-                    self.update_snapshot()
+                callback(*args)
                 if self.failure is not None:
                     self.show_error(self.failure)
-
-        return run
+            except Exception as error:
+                self.show_error(error)
+            if snapshot:
+                self.update_snapshot()
 
     @contextlib.contextmanager
     def replacing(self, result: widgets.Widget) -> Iterator[None]:
         """Dim `result` while the block makes the next. If that fails, hide it, and keep the error as `failure`."""
         result.add_class("wb-waiting")
         try:
+            self.failure = None
             yield
+            result.remove_class("wb-failed")
         except BaseException as error:
             self.failure = error if isinstance(error, Exception) else RuntimeError("This was interrupted. Try again.")
             self.show_error(self.failure)
             result.add_class("wb-failed")
             raise
-        else:
-            self.failure = None
-            result.remove_class("wb-failed")
         finally:
             result.remove_class("wb-waiting")
 
-    @contextlib.contextmanager
-    def showing_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.show_error(error)
+    def show_error(self, error: Exception | None) -> None:
+        summary = re.sub(r"(?<!-m )(?<!%)\bpip install", "%pip install", f"{type(error).__name__}: {error}")
+        details = escape("".join(traceback.format_exception(error)))
+        shown = f'<details class="wb-error"><summary>{escape(summary)}</summary><pre>{details}</pre></details>'
+        self.error.value = "" if error is None else shown
 
-    def show_error(self, error: Exception) -> None:
-        summary = html.escape(f"{type(error).__name__}: {error}")
-        details = html.escape("".join(traceback.format_exception(error)))
-        self.error.value = f'<details class="wb-error"><summary>{summary}</summary><pre>{details}</pre></details>'
+    # In a notebook.
+
+    def snapshot(self) -> bytes:
+        """A PNG of what the panel shows now. A saved notebook keeps it in place of the widgets."""
+        return self.stage.view.png(self.stage.step)
+
+    def update_snapshot(self) -> None:
+        if self._handles and not self.closed:
+            bundle = self._snapshot_bundle()
+            for handle in self._handles:
+                handle.update(bundle, raw=True)
+
+    def catch_up(self) -> None:
+        """Called after each cell, which may have changed what the panel shows."""
 
     def stop(self) -> None:
         """Stop the panel's background work and wait for it to end."""
-        for runner in self.runners:
-            runner.stop()
+        if self.worker is not None and not self.closed:
+            self.worker.stop()
 
     def close(self) -> None:
         """Stop the background work and take the widgets down, leaving the snapshot."""
         self.stop()
-        if not self.closed:
-            self.closed = True
-            open_panels.remove(self)
-            _close_widgets(self.widget)
+        with self.lock:
+            if not self.closed:
+                self.closed = True
+                open_panels.remove(self)
+                self.on_close.close()
+                _close_widgets(self.widget)
 
     def _ipython_display_(self) -> None:
         if not self.closed:
-            view = self.widget._repr_mimebundle_()[_WIDGET_VIEW]
-            display({_WIDGET_VIEW: view, "text/plain": ""}, raw=True)
+            display({_WIDGET_VIEW: self.widget._repr_mimebundle_()[_WIDGET_VIEW], "text/plain": ""}, raw=True)
             display({"text/html": _SWITCH, "text/plain": ""}, raw=True)
-        self._snapshots.append(display(self._snapshot_bundle(), raw=True, display_id=True))
+        self._handles.append(display(self._snapshot_bundle(), raw=True, display_id=True))
 
     def _snapshot_bundle(self) -> dict[str, Any]:
-        png = self.snapshot() if self.failure is None else pictures.sheet({}, str(self.failure).splitlines())
-        return {"image/png": png, "text/plain": f"<{type(self).__name__}>"}
-
-
-class Runner:
-    """Start and Stop buttons, in `widget`, for `work(stopping)` on a background thread of `panel`.
-
-    `work` should return soon after the event `stopping` is set. Its exception shows in the panel.
-    """
-
-    def __init__(
-        self, panel: Panel, work: Callable[[threading.Event], object], start: str = "Start", stop: str = "Stop"
-    ) -> None:
-        self._panel, self._work, self._stop_label = panel, work, stop
-        self._lock = threading.Lock()
-        self._stopping = threading.Event()
-        self._thread: threading.Thread | None = None
-        self._start_button = widgets.Button(description=start, icon="play", button_style="primary")
-        self._start_button.on_click(lambda _: self.start())
-        self.widget = widgets.HBox([self._start_button])
-        panel.runners.append(self)
-
-    @property
-    def running(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
-
-    def start(self) -> None:
-        """Start the work, unless it is running."""
-        with self._lock:
-            if self.running or self._panel.closed:
-                return
-            self._stopping.clear()
-            # A button made inside a click's callback is answered even while a cell runs; an older one would wait.
-            button = widgets.Button(description=self._stop_label, icon="stop", button_style="warning")
-            button.on_click(self._ask_to_stop)
-            self.widget.children = [button]
-            self._thread = threading.Thread(target=self._run, args=(button,), name="workbench-panel", daemon=True)
-            self._thread.start()
-
-    def stop(self) -> None:
-        """Ask the work to stop, and wait until it has."""
-        with self._lock:
-            self._stopping.set()
-            thread = self._thread
-        if thread is not None and thread is not threading.current_thread():
-            thread.join()
-
-    def _ask_to_stop(self, button: widgets.Button) -> None:
-        button.disabled = True
-        self._stopping.set()
-
-    def _run(self, stop_button: widgets.Button) -> None:
-        try:
-            self._panel.guarded(self._work)(self._stopping)
-        finally:
-            self.widget.children = [self._start_button]
-            stop_button.close()
+        name = type(self).__name__
+        with self.lock:
+            png = self.snapshot() if self.failure is None else View(title=name, text=[str(self.failure)]).png()
+        return {"image/png": png, "text/plain": f"<{name}>"}
 
 
 def row(*children: widgets.Widget) -> widgets.HBox:
-    """Widgets side by side, wrapping on a narrow screen."""
     return widgets.HBox(children).add_class("wb-row")
 
 
+def column(*children: widgets.Widget) -> widgets.VBox:
+    return widgets.VBox(children).add_class("wb-body")
+
+
 def note(text: str) -> widgets.HTML:
-    """Plain text in a quieter colour."""
-    return widgets.HTML(f'<span class="wb-note">{html.escape(text)}</span>')
+    return widgets.HTML(f'<span class="wb-note">{escape(text)}</span>')
 
 
-def button(panel: Panel, label: str, icon: str, callback: Callable[..., object], *args: object) -> widgets.Button:
-    """A button that calls `callback(*args)`, guarded by `panel`."""
-    made = widgets.Button(description=label, icon=icon, layout={"width": "auto"})
-    made.on_click(panel.guarded(lambda _: callback(*args)))
-    return made
+def code(text: object) -> str:
+    return f"<code>{escape(str(text))}</code>"
 
 
-def menu(label: str, options: Mapping[str, Any], width: str = "200px", **more: Any) -> widgets.Dropdown:
-    return widgets.Dropdown(options=options, description=label, layout={"width": width}, **more)
+def warnings(sentences: Iterable[str]) -> str:
+    return "".join(f'<div class="wb-warning">{escape(sentence)}</div>' for sentence in sentences)
 
 
-def slider(label: str, width: str, **more: Any) -> widgets.IntSlider:
-    return widgets.IntSlider(description=label, layout={"width": width}, **more)
+def menu(label: str, options: Any, width: int = 200, **more: Any) -> widgets.Dropdown:
+    return widgets.Dropdown(options=options, description=label, layout={"width": f"{width}px"}, **more)
 
 
-def replaced_panels() -> list[Panel]:
-    """The panels, now closed, that the running cell made last time."""
-    return list(_replaced_panels)
+def slider(label: str, width: int, **more: Any) -> widgets.IntSlider:
+    return widgets.IntSlider(description=label, layout={"width": f"{width}px", "max_width": "80%"}, **more)
+
+
+def short_path(path: Path) -> str:
+    """As the notebook's user would type it."""
+    return (path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path).as_posix()
 
 
 def refill(box: widgets.Box, children: Iterable[widgets.Widget]) -> None:
-    """Give `box` new children, and free the earlier ones."""
+    """Give `box` new children, and free the earlier ones: ipywidgets keeps every open widget for ever."""
     earlier, box.children = box.children, tuple(children)
     for child in earlier:
         _close_widgets(child)
 
 
 def _close_widgets(widget: widgets.Widget) -> None:
-    """Free a widget and those inside it; ipywidgets keeps every open one for ever."""
     widget.close()
     for child in getattr(widget, "children", ()):
         _close_widgets(child)
+
+
+def cell_state(kind: Callable[[], State]) -> State:
+    """A `kind()` that belongs to the running cell, which gets the same one each time, so other cells can observe it."""
+    if (cell := _current_cell()) is None:
+        return kind()
+    _made_in_this_cell[kind] += 1
+    return _cell_states.setdefault((cell, kind, _made_in_this_cell[kind]), kind())
 
 
 def _current_cell() -> str | None:
@@ -292,31 +276,28 @@ def _current_cell() -> str | None:
     return request.get("metadata", {}).get("cellId") or request.get("content", {}).get("code")
 
 
-@functools.cache
-def _watch_cells() -> None:
-    atexit.register(_stop_all)
-    if shell := get_ipython():
-        shell.events.register("pre_run_cell", _before_cell)
-        shell.events.register("post_run_cell", _after_cell)
-
-
-def _before_cell(info: object) -> None:
-    cell = _current_cell()
-    _replaced_panels[:] = [panel for panel in open_panels if cell is not None and panel._cell == cell]
-    for panel in _replaced_panels:
+def _before_cell(_: object) -> None:
+    _made_in_this_cell.clear()
+    for panel in [panel for panel in open_panels if panel.cell is not None and panel.cell == _current_cell()]:
         panel.close()
 
 
 def _after_cell(result: Any) -> None:
-    _replaced_panels.clear()
-    if isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt):  # It only reached the main thread.
+    if isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt):  # it only reached the main thread
         _stop_all()
     for panel in list(open_panels):
         panel.catch_up()
 
 
+@atexit.register
 def _stop_all() -> None:
-    for runner in [runner for panel in open_panels for runner in panel.runners]:
-        runner._stopping.set()  # A kernel that is shutting down has only seconds for all of them to save.
-    for panel in list(open_panels):
-        panel.stop()
+    workers = [panel.worker for panel in open_panels if panel.worker is not None]
+    for worker in workers:
+        worker.stopping.set()  # a kernel that is shutting down has only seconds for all of them to save
+    for worker in workers:
+        worker.stop()
+
+
+if shell := get_ipython():
+    shell.events.register("pre_run_cell", _before_cell)
+    shell.events.register("post_run_cell", _after_cell)

@@ -1,6 +1,7 @@
 """List the saved runs, and look into any of them."""
 
-import html
+import contextlib
+import os
 import time
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,40 @@ import pandas as pd
 from workbench.checks import check_names
 from workbench.experiment import Experiment, Folder
 from workbench.models.parts import PARTS
-from workbench.panels import pictures
-from workbench.panels.base import Panel, button, menu, row
+from workbench.panels.base import Panel, code, column, menu, row, short_path
 from workbench.panels.episodes import DreamPanel, EpisodePanel, LatentsPanel
-from workbench.panels.run_folders import RUNS, saved_runs, short_path
-from workbench.panels.training import TrainingPanel, follow
-from workbench.runs.folder import RunFolder
+from workbench.panels.session import RUNS, preset_of, saved_at
+from workbench.panels.training import TrainingPanel
+from workbench.runs.folder import INDEX, RunFolder
+from workbench.views.view import View, counted
 
-_HEADINGS = ["run", "environment", "model", "steps", "score", "saved"]
-_UNITS = {"days": 86_400, "hours": 3600, "minutes": 60}
+SCORED_GAMES = 10
+_SECONDS_IN = {"days": 86_400, "hours": 3600, "minutes": 60}
+
+
+def saved_runs(folder: Folder = RUNS) -> pd.DataFrame:
+    """A row for each run in `folder`, at any depth, with the one that was saved last at the top.
+
+    The columns are `folder`, `env`, `model`, `steps`, `updates`, `score` (the mean of the last ten games), `age` (the
+    seconds since the last save) and `problem`, which says why a run cannot be read and is otherwise empty.
+    """
+    paths = [Path(parent) for parent, _, files in os.walk(Path(folder).expanduser()) if INDEX in files]
+    columns = ["folder", "env", "model", "steps", "updates", "score", "age", "problem"]
+    return pd.DataFrame(map(_read_run, paths), columns=columns).sort_values("age", ignore_index=True)
+
+
+def _read_run(path: Path) -> dict[str, Any]:
+    facts = {"folder": path, "env": "", "model": "", "age": max(0.0, time.time() - saved_at(path)), "problem": ""}
+    try:
+        run = RunFolder(path)
+        scores, index = [metrics["score"] for metrics in run.metrics() if "score" in metrics], run.index
+        facts["env"] = run.labels().get("env") or str(index["env"]["name"] or "a function")
+        facts["model"] = "your own" if "dynamics" in index["parts"] else preset_of(index)
+        facts |= {name: int(index["counters"][name]) for name in ("steps", "updates")}
+        facts["score"] = pd.Series(scores[-SCORED_GAMES:], dtype=float).mean()
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:  # one run must not hide the others
+        facts["problem"] = str(error)
+    return facts
 
 
 class RunBrowser(Panel):
@@ -31,81 +57,48 @@ class RunBrowser(Panel):
 
     def __init__(self, source: Folder | TrainingPanel = RUNS, **own: Any) -> None:
         check_names("keyword", own, ["env", *PARTS])
-        self._root = Path((source.folder or RUNS) if isinstance(source, TrainingPanel) else source).expanduser()
-        self._root, self._own = self._root.resolve(), own
+        folder: Any = (source.folder or RUNS) if isinstance(source, TrainingPanel) else source
+        self._root = Path(folder).expanduser().resolve()
         super().__init__()
         self.experiment: Experiment | None = None
-        self._inner: EpisodePanel | None = None
-        self._list, self._title, self._holder = widgets.HTML(), widgets.HTML(), widgets.VBox()
-        self._opened = widgets.VBox([self._title, self._holder])
-        self._run = menu("Run", {}, "420px")
-        self._buttons = [
-            button(self, "Open dream", "moon-o", self._open, DreamPanel),
-            button(self, "Open latents", "th", self._open, LatentsPanel),
-        ]
-        controls = row(self._run, *self._buttons, button(self, "Refresh", "refresh", self._read))
-        self.set_children(widgets.VBox([self._list, controls]).add_class("wb-body"), self._opened)
+        self._own, self._opened = own, self.on_close.enter_context(contextlib.ExitStack())
+        self._list, self._title, self._run = widgets.HTML(), widgets.HTML(), menu("Run", {}, 420)
+        kinds = [("Open dream", "moon-o", DreamPanel), ("Open latents", "th", LatentsPanel)]
+        self._buttons = [self.button(label, icon, self._open, kind) for label, icon, kind in kinds]
+        choices = row(self._run, *self._buttons, self.button("Refresh", "refresh", self._read))
+        self.controls.children = [column(self._list, choices, self._title)]
         self._read()
         if isinstance(source, TrainingPanel):
-            follow(self, source, self._read)
-
-    def snapshot(self) -> bytes:
-        return pictures.sheet({}, [self._heading(), *(", ".join(filter(None, line)) for line in self._lines()[:20])])
-
-    def close(self) -> None:
-        self._shut()
-        super().close()
+            self.observe(source.session, "revision", lambda: self.attempt(self._read))
 
     def _read(self) -> None:
         self.table, chosen = saved_runs(self._root), self._run.value
-        lines = [[f"<td>{html.escape(cell)}</td>" for cell in line] for line in self._lines()]
-        rows = "".join(f"<tr>{''.join(line)}</tr>" for line in [[f"<th>{x}</th>" for x in _HEADINGS], *lines])
-        table = f'<div class="wb-scroll"><table>{rows}</table></div>' if lines else ""
-        self._list.value = f"{html.escape(self._heading())}, as of {time.strftime('%H:%M')}.{table}"
+        lines = [[short_path(run.folder), *_describe(run)] for run in self.table.itertuples()]
+        table = pd.DataFrame(lines, columns=["run", "environment", "model", "steps", "score", "saved"])
+        heading = f"holds {counted(len(lines), 'run')}, as of {time.strftime('%H:%M')}."
+        rows = table.to_html(index=False, border=0) if lines else ""
+        self._list.value = f'The folder {code(short_path(self._root))} {heading}<div class="wb-scroll">{rows}</div>'
+        self.stage.show(View(title=f"{short_path(self._root)} {heading}", text=[", ".join(x) for x in lines[:20]]))
         self._run.options = runs = {short_path(path): path for path in self.table["folder"]}
         self._run.value = chosen if chosen in runs.values() else next(iter(runs.values()), None)
         for control in self._run, *self._buttons:
             control.disabled = not runs
 
-    def _heading(self) -> str:
-        return f"The folder {short_path(self._root)} holds {len(self.table) or 'no'} run{'s' * (len(self.table) != 1)}"
-
-    def _lines(self) -> list[list[str]]:
-        return [
-            [short_path(run.folder), run.problem]
-            if run.problem
-            else [short_path(run.folder), run.env, run.model, f"{run.steps:,.0f}", _score(run.score), _ago(run.age)]
-            for run in self.table.itertuples()
-        ]
-
-    def _open(self, kind: type[DreamPanel | LatentsPanel]) -> None:
-        self._shut()
-        path = self._run.value
-        self._title.value = f"Opening <code>{html.escape(short_path(path))}</code>…"
-        try:
-            index = RunFolder(path).index
-            needed = [*index["parts"], *["env"] * (index["env"]["name"] is None)] if index else []
-            if missing := [f"{name}=..." for name in needed if name not in self._own]:
-                raise ValueError(f"This run needs code of your own. Pass it: RunBrowser(folder, {', '.join(missing)}).")
-            self.experiment = Experiment.load(path, replay=False, **{name: self._own[name] for name in needed})
-            self._inner = kind(self.experiment)
-        except Exception:
-            self._title.value = ""
-            raise
-        self._holder.children = [self._inner.widget]
-        self._title.value = f"<code>{html.escape(short_path(path))}</code>, at {self.experiment.steps:,} steps"
-
-    def _shut(self) -> None:
-        self._holder.children = []
-        for opened in self._inner, self.experiment:
-            if opened is not None:
-                opened.close()
-        self._inner = self.experiment = None
+    def _open(self, kind: type[EpisodePanel]) -> None:
+        self.body.children, self._title.value, self.experiment = [], "", None
+        self._opened.close()
+        index = RunFolder(path := self._run.value).index
+        needed = [*index["parts"], *["env"] * (index["env"]["name"] is None)] if index else []
+        if missing := [f"{name}=..." for name in needed if name not in self._own]:
+            raise ValueError(f"This run needs code of your own. Pass it: RunBrowser(folder, {', '.join(missing)}).")
+        self.experiment = exp = Experiment.load(path, replay=False, **{name: self._own[name] for name in needed})
+        self._opened.callback(exp.close)
+        self._title.value = f"{code(short_path(path))}, at {counted(exp.steps, 'step')}"
+        self.body.children = [self._opened.enter_context(contextlib.closing(kind(exp))).widget]
 
 
-def _score(score: float) -> str:
-    return "no game yet" if pd.isna(score) else f"{score:,.1f}"
-
-
-def _ago(seconds: float) -> str:
-    return next((f"{seconds // n:.0f} {unit} ago" for unit, n in _UNITS.items() if seconds >= 2 * n), "just now")
+def _describe(run: Any) -> list[str]:
+    if run.problem:
+        return [run.problem, "", "", "", ""]
+    ago = next((f"{run.age // n:.0f} {unit} ago" for unit, n in _SECONDS_IN.items() if run.age >= 2 * n), "just now")
+    return [run.env, run.model, f"{run.steps:,.0f}", "no game yet" if pd.isna(run.score) else f"{run.score:,.1f}", ago]

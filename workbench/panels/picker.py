@@ -2,61 +2,51 @@
 
 import contextlib
 import copy
-import html
 import textwrap
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
 
-import gymnasium as gym
 import ipywidgets as widgets
 import numpy as np
+import traitlets
 
 from workbench.envs import AtariWrapper, make_env, resolve_name
 from workbench.envs.names import current_specs, is_atari
 from workbench.envs.offscreen import render_offscreen
 from workbench.experiment import Folder
-from workbench.panels import pictures
-from workbench.panels.base import Panel, note, refill, replaced_panels, row
-from workbench.panels.run_folders import RUNS, last_trained
+from workbench.panels.base import Panel, cell_state, note
+from workbench.panels.session import COPY, RUNS, folder_name, saved_at
+from workbench.panels.stage import Stage
+from workbench.runs.folder import RunFolder
+from workbench.views.comparing import viewable
+from workbench.views.view import View
 
-_MOMENTS = 4  # How many observations the preview shows.
+PREVIEWS = 4  # observations
 
 
-def name_box(panel: Panel, name: str, pick: Callable[[str], object], atari_only: bool = False) -> widgets.Combobox:
-    """A search box over the registered environments, which calls `pick(id)` when another one is chosen.
+class Choice(traitlets.HasTraits):
+    value = traitlets.Unicode()
 
-    If the name is unknown or `pick` raises, `panel` shows the error and the box goes back to the last good id.
-    """
+
+def name_box(panel: Panel, choice: Choice, show: Callable[[str], object], atari: bool = False) -> widgets.Combobox:
+    """A search box over the registered environments. Another id becomes the `choice` once `show(id)` has worked."""
+
+    def choose() -> None:
+        try:
+            if box.value.strip() and (env_id := resolve_name(box.value)) != choice.value:
+                show(env_id)
+                choice.value = env_id
+        finally:
+            box.value, box.options = choice.value, ids()
 
     def ids() -> list[str]:
-        return [spec.id for spec in current_specs() if is_atari(spec.id) or not atari_only]
+        return [spec.id for spec in current_specs() if is_atari(spec.id) or not atari]
 
-    chosen = resolve_name(name)
-    box = widgets.Combobox(
-        value=chosen,
-        options=ids(),
-        description="Game" if atari_only else "Environment",
-        placeholder="breakout, ms pacman, …" if atari_only else "pong, cartpole, …",
-        continuous_update=False,
-    )
-
-    @panel.guarded
-    def choose(text: str) -> None:
-        nonlocal chosen
-        env_id = resolve_name(text)
-        if atari_only and not is_atari(env_id):
-            raise ValueError(f"{env_id} is not an Atari game. Try pong or breakout.")
-        if env_id != chosen:
-            pick(env_id)
-            chosen = env_id
-
-    def typed(change: Any) -> None:
-        if change.new != chosen:
-            if change.new.strip():
-                choose(change.new)
-            box.value, box.options = chosen, ids()
-
-    box.observe(typed, "value")
+    label, example = ("Game", "breakout") if atari else ("Environment", "cartpole")
+    box = widgets.Combobox(choice.value, options=ids(), description=label, placeholder=f"pong, {example}, …")
+    box.continuous_update = False
+    box.on_msg(lambda *_: panel.show_error(panel.failure))  # Enter, which comes before any new value
+    panel.on_edit(choose, box)
     return box
 
 
@@ -68,121 +58,73 @@ class EnvironmentPicker(Panel):
     """
 
     def __init__(self, name: str | None = None, *, folder: Folder = RUNS) -> None:
-        replaced = [earlier for earlier in replaced_panels() if isinstance(earlier, EnvironmentPicker)]
-        if name is None:
-            name = replaced[0].value if len(replaced) == 1 else _remembered(folder)
-        self._value = resolve_name(name)
-        table, frames = _preview(self._value)
-        self._callbacks: list[Callable[[str], object]] = []
-        super().__init__()
-        self._box = name_box(self, name, self._pick)
-        self._facts, self._pictures = widgets.HTML(), row()
-        hint = note("Type a name and press Enter. Empty the box to list them all.")
-        self.set_children(row(self._box, hint), self._facts, self._pictures)
-        self._show(table, frames)
-        # Panels further down still hold the picker that this cell made last time, so it follows this one.
-        for earlier in replaced:
-            if earlier.value != self._value:
-                earlier._announce(self._value)
-            self.on_change(earlier._announce)
+        self.choice = cell_state(Choice)
+        preview = _preview(resolve_name((self.choice.value or _last_trained(folder)) if name is None else name))
+        super().__init__(Stage(height=150))
+        self.stage.show(preview)
+        self.choice.value = preview.title
+        self._box = name_box(self, self.choice, lambda env_id: self.stage.show(_preview(env_id)))
+        self.controls.children = [self._box, note("Type a name and press Enter. Empty the box to list them all.")]
+        self.body.children = [self.stage]
 
     @property
     def value(self) -> str:
         """The chosen id. Assign any name that `make_env` takes."""
-        return self._value
+        return self.choice.value
 
     @value.setter
     def value(self, name: str) -> None:
         env_id = resolve_name(name)
         if not self.closed:
             self._box.value = env_id
-        if self._value != env_id:
+        if self.value != env_id:
             raise RuntimeError(f"The picker could not open {env_id}. Its panel says why, unless it is closed.")
 
     def on_change(self, callback: Callable[[str], object]) -> None:
         """Call `callback(id)` whenever another environment is chosen."""
-        self._callbacks.append(callback)
-
-    def snapshot(self) -> bytes:
-        return pictures.sheet(self._frames, [self._value, *(f"{k}: {v}" for k, v in self._table.items())], across=True)
-
-    def _pick(self, env_id: str) -> None:
-        self._show(*_preview(env_id))
-        self._announce(env_id)
-
-    def _announce(self, env_id: str) -> None:
-        self._value = env_id
-        for callback in self._callbacks:
-            try:
-                callback(env_id)
-            except Exception as error:  # The choice stands, so the box must not go back.
-                self.show_error(error)
-
-    def _show(self, table: dict[str, str], frames: dict[str, list[np.ndarray]]) -> None:
-        cells = (f"<tr><th>{key}</th><td><code>{html.escape(text)}</code></td></tr>" for key, text in table.items())
-        self._table, self._frames = table, frames
-        self._facts.value = f"<table>{''.join(cells)}</table>"
-        strips = {label: row(*(pictures.image(frame, 128) for frame in shown)) for label, shown in frames.items()}
-        refill(self._pictures, [widgets.VBox([note(label), strip]) for label, strip in strips.items()])
+        self.choice.observe(lambda change: callback(change.new), "value")
 
 
-def _remembered(folder: Folder) -> str:
-    with contextlib.suppress(ValueError, ImportError):  # this kernel may not know that environment
-        return resolve_name(last_trained(folder) or "pong")
+def _last_trained(folder: Folder) -> str:
+    """The environment of the run that a training panel with a picker saved last, or Pong."""
+    root = Path(folder).expanduser()
+    for path in sorted(filter(saved_at, [root, *root.glob("*/*-[0-9]*")]), key=saved_at, reverse=True):
+        with contextlib.suppress(OSError, ValueError, ImportError):  # this kernel may not know that environment
+            name = RunFolder(path).index["env"]["name"]
+            if name and (path == root or (path.parent.name == folder_name(name) and not path.name.startswith(COPY))):
+                return resolve_name(name)
     return "pong"
 
 
-def _preview(env_id: str) -> tuple[dict[str, str], dict[str, list[np.ndarray]]]:
-    """Facts about an environment, and pictures of it, each under its label."""
-    with _make_with_pictures(env_id) as env:
-        observations, screen = _play(env, stride=20 if is_atari(env_id) else 1), _screen(env)
-        table = {"Observations": _short(env.observation_space), "Actions": _short(env.action_space)}
-        if meanings := getattr(env.unwrapped, "get_action_meanings", None):
-            table["Actions"] += ": " + ", ".join(meanings())
-        frames = {} if screen is None else {"Screen": [screen]}
-        if _is_picture(env.observation_space):
-            frames["What the agent sees, playing at random"] = list(observations.values())
-        else:
-            table |= {f"Step {step}": _short(observation) for step, observation in observations.items()}
-    return table, frames
-
-
-def _make_with_pictures(env_id: str) -> gym.Env:
-    """The environment, set to render if it can: an agent can still train on one that cannot."""
-    env = make_env(env_id)
-    if "rgb_array" not in env.metadata.get("render_modes", ()) or is_atari(env_id):
-        return env
-    env.close()
-    return make_env(env_id, render_mode="rgb_array")
-
-
-def _play(env: gym.Env, stride: int) -> dict[int, Any]:
-    """Observations by step, `stride` apart, from the start of a random episode."""
-    observations = {0: copy.deepcopy(env.reset(seed=0)[0])}
-    env.action_space.seed(0)
-    for step in range(1, stride * (_MOMENTS - 1) + 1):
-        observation, _, terminated, truncated, _ = env.step(env.action_space.sample())
-        if step % stride == 0 or terminated or truncated:
-            observations[step] = copy.deepcopy(observation)
-        if terminated or truncated:
-            break
-    return observations
-
-
-def _screen(env: gym.Env) -> np.ndarray | None:
-    if isinstance(env, AtariWrapper):
-        return env.ale.getScreenRGB()
-    try:
-        return np.array(render_offscreen(env)) if env.render_mode == "rgb_array" else None
-    except Exception:  # Drawing often needs a package or a GPU that training does not.
-        return None
-
-
-def _is_picture(space: gym.Space) -> bool:
+def _preview(env_id: str) -> View:
+    """The spaces, the first observations of random play, and the screen."""
+    with make_env(env_id) as env:
+        stride, space, seen = (
+            20 if is_atari(env_id) else 1,
+            env.observation_space,
+            [copy.deepcopy(env.reset(seed=0)[0])],
+        )
+        env.action_space.seed(0)
+        for _ in range(stride * (PREVIEWS - 1)):
+            observation, _, terminated, truncated, _ = env.step(env.action_space.sample())
+            seen.append(copy.deepcopy(observation))
+            if terminated or truncated:
+                break
+        meanings = ", ".join(getattr(env.unwrapped, "get_action_meanings", list)())
+        facts = {"Observations": space, "Actions": f"{env.action_space} {meanings}"}
+        videos = {"Screen": env.ale.getScreenRGB()[None]} if isinstance(env, AtariWrapper) else {}
+        can_render = not videos and "rgb_array" in env.metadata.get("render_modes", ())
+    if can_render:  # which often needs a package or a GPU that training does not
+        with contextlib.suppress(Exception), make_env(env_id, render_mode="rgb_array") as env:
+            env.reset(seed=0)
+            if env.render_mode == "rgb_array":
+                videos["Screen"] = np.array(render_offscreen(env), np.uint8)[None]
     shape = space.shape or ()
-    return space.dtype == np.uint8 and (len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4)))
-
-
-def _short(value: object) -> str:
+    for step in range(0, len(seen), stride):
+        if space.dtype == np.uint8 and len(shape) in (2, 3) and (*shape, 1)[2] <= 4:
+            videos[f"The agent sees: step {step}"] = viewable(np.atleast_3d(seen[step])[None])
+        else:
+            facts[f"Step {step}"] = seen[step]
     with np.printoptions(precision=3, suppress=True, threshold=24):
-        return textwrap.shorten(str(value), 300, placeholder=" …")
+        text = [textwrap.shorten(f"{label}: {value}", 300, placeholder=" …") for label, value in facts.items()]
+    return View(title=env_id, text=text, videos=videos)

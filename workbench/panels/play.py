@@ -1,133 +1,119 @@
 """Play inside the model, with the real game beside it."""
 
-import threading
 import time
-from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-import anywidget
 import ipywidgets as widgets
 import traitlets
+from pydantic import Field
 
-from workbench.checks import whole
+from workbench.checks import Count, checked
 from workbench.data.episode import Episode
-from workbench.panels import charts, pictures
-from workbench.panels.base import Panel, Runner, button, menu, note, refill, row
-from workbench.panels.stage import export_buttons
-from workbench.panels.training import Source, check_source, experiment_of, follow
+from workbench.panels.base import Panel, column, menu, note, refill, row
+from workbench.panels.session import Worker
+from workbench.panels.stage import Screen, Stage
+from workbench.panels.training import Source, session_of
 from workbench.views import Play
-from workbench.views.contents import MOST_TRACES
 from workbench.views.controls import Control
+from workbench.views.view import MAX_TRACES
 
 TRACED_STEPS = 60
 RECEIPT_EVERY = 10  # frames; the game runs at most twice as many ahead of the browser
 PATIENCE = 10  # seconds with no receipt, after which the game pauses: its tab is hidden or gone
 PLAYERS = {"you": "you", "the agent": "game", "the agent, in the dream": "dream"}
 SYNCS = {"never": 0, "every 5 steps": 5, "every 15 steps": 15, "every 50 steps": 50}
+COMMANDS = "Enter pauses, N steps, R re-syncs, and P swaps between you and the agent."
 
 
-class Screen(anywidget.AnyWidget):
-    _esm = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
-    running = traitlets.Bool(False).tag(sync=True)
+class GameScreen(Screen):
+    running = traitlets.Bool().tag(sync=True)
+    receipt = traitlets.Int().tag(sync=True)  # the number of a frame, which the browser sends back once it is painted
 
 
 class PlayPanel(Panel):
     """The real game and the dream under the same keys, at up to `fps` steps a second. `play` is its `views.Play`."""
 
-    play: Play
+    play: Any = None
 
-    def __init__(self, source: Source, fps: int = 15) -> None:
-        check_source(type(self), source)
-        self._source, self._exp, fps = source, experiment_of(source), whole("fps", fps, 1, 60)
-        self.play = Play(self._exp)
-        super().__init__()
-        self._lock = threading.RLock()  # the controls, the game's thread and the training thread take turns
-        self._screen, self._runner = Screen(), Runner(self, self._run, "Play", "Pause")
-        self._held: list[str] = []
-        self._tapped: set[str] = set()  # since the last step, so that a short press counts
+    @checked
+    def __init__(self, source: Source, fps: Annotated[Count, Field(le=60)] = 15) -> None:
+        self.session, self._screen, self._game = session_of(source), GameScreen(), Worker(self._run)
+        super().__init__(Stage(256, screen=self._screen))
+        self._held, self._tapped = set[str](), set[str]()  # keys; a tap since the last step counts too
         self._sent = self._painted = 0
-        self._player, self._sync = menu("Player", PLAYERS, "210px"), menu("Re-sync", SYNCS, "170px")
-        self._speed = menu("Speed", {f"{n} a second": n for n in sorted({5, 10, 15, 30, fps})}, "160px", value=fps)
-        self._inputs, self._help = row(), widgets.VBox()
-        others = [("Step", "step-forward", "step"), ("Re-sync", "eye", "sync"), ("New game", "refresh", "reset")]
-        buttons = [button(self, label, icon, self._command, command) for label, icon, command in others]
-        body = [self._screen, self._inputs, self._help, export_buttons(self, "play", self._recent)]
-        self._body = widgets.VBox(body).add_class("wb-body")
-        self.set_children(row(self._runner.widget, *buttons, self._player, self._sync, self._speed), self._body)
-        self._lay_out_controls()
+        self._player, self._sync = menu("Player", PLAYERS, 210), menu("Re-sync", SYNCS, 170)
+        self._speed = menu("Speed", {f"{n} a second": n for n in sorted({5, 10, 15, 30, fps})}, 160, value=fps)
+        self._inputs, self._help = row(), column()
+        buttons = [
+            self.start_and_stop(self._game, "Play", "Pause"),
+            self.button("Step", "step-forward", self._do, "step"),
+        ]
+        buttons += [
+            self.button("Re-sync", "eye", self._do, "sync"),
+            self.button("New game", "refresh", self._do, "reset"),
+        ]
+        self.controls.children = [*buttons, self._player, self._sync, self._speed]
+        export = self.export_buttons("play", lambda: (self.play.view(), self.stage.step))
+        self.body.children = [self.stage, self._inputs, self._help, export]
         self._screen.on_msg(self._receive)
-        follow(self, source, self._follow)
+        self.observe(self._game, "running", lambda: setattr(self._screen, "running", self._game.running))
+        self.observe(self.session, "revision", lambda: self.attempt(self._open))
+        self.attempt(self._open)
 
     @property
     def episodes(self) -> list[Episode]:
         """What was really played in the present environment; see `Play.episodes`."""
-        with self._lock:
-            return self.play.episodes
+        with self.lock:
+            return self.play.episodes if self.play else []
 
-    def snapshot(self) -> bytes:
-        view, step = self._recent()
-        return view.png(step)
-
-    def close(self) -> None:
-        super().close()
-        with self._lock:
-            self.play.close()
-
-    def _recent(self) -> tuple[Any, int]:
-        with self._lock:
-            view = self.play.view()
-        return view, int(view.steps[-1])
-
-    def _follow(self) -> None:
-        with self._lock, self.replacing(self._body):
-            if (exp := experiment_of(self._source)) is not self._exp and not self.closed:
-                earlier, self.play, self._exp = self.play, Play(exp), exp
-                earlier.close()
-                self._lay_out_controls()
-            self._show()
-
-    def _lay_out_controls(self) -> None:
-        game_keys = f"{self.play.controls.key_help()} With no key held, the buttons or sliders decide."
-        commands = "Enter pauses, N steps, R re-syncs, and P swaps between you and the agent."
-        refill(self._inputs, map(_input, self.play.controls))
-        refill(self._help, [note(game_keys), note(commands)])
+    def _open(self) -> None:
+        with self.replacing(self.body):
+            if self.play is None or self.play.experiment is not self.session.experiment:
+                if self.play is not None:
+                    self._game.stopping.set()
+                    self.play.close()
+                self.play = None  # in case the next line fails
+                self.play = self.on_close.enter_context(Play(self.session.experiment))
+                refill(self._inputs, map(_input, self.play.controls))
+                keys = f"{self.play.controls.key_help()} With no key held, the buttons or sliders decide."
+                refill(self._help, [note(keys), note(COMMANDS)])
+                self._draw()
 
     def _receive(self, _: Screen, message: dict[str, Any], buffers: object) -> None:
-        self._tapped |= set(message["keys"]) - set(self._held) if self._runner.running else set()
-        self._held, self._painted = message["keys"], max(self._painted, message.get("frame", 0))
-        with self.showing_errors():
-            self._command(message["command"])
-
-    def _command(self, command: str) -> None:
-        if command == "step" or (command == "toggle" and self._runner.running):
+        keys, command = set(message["keys"]), message["command"]
+        self._tapped |= keys - self._held if self._game.running else set()
+        self._held, self._painted = keys, max(self._painted, message.get("frame", 0))
+        if command == "pause" or (command == "toggle" and self._game.running):
             self.stop()
         elif command in ("start", "toggle"):
-            self._runner.start()
+            self._game.start()
         elif command == "swap":
             self._player.value = "game" if self._player.value == "you" else "you"
-        with self._lock:
-            actions = {"step": self._step, "sync": self.play.sync, "reset": self.play.reset, "show": lambda: None}
-            if command in actions:
-                actions[command]()
-                self._show()
+        elif command in ("step", "sync"):
+            self.attempt(self._do, command, snapshot=False)
 
-    def _run(self, stopping: threading.Event) -> None:
-        self._painted, self._screen.running = self._sent, True
-        due = time.monotonic()
-        try:
-            while not stopping.wait(max(due - time.monotonic(), 0.002)) and time.monotonic() < due + PATIENCE:
-                if self._sent - self._painted < 2 * RECEIPT_EVERY:
+    def _do(self, command: str) -> None:
+        if command == "step":
+            self._game.stopping.set()
+        if self.play is not None:
+            {"step": self._step, "sync": self.play.sync, "reset": self.play.reset}[command]()
+            self._draw()
+
+    def _run(self) -> None:
+        self._painted, due, stopping = self._sent, time.monotonic(), self._game.stopping
+        while self.play and not stopping.wait(max(due - time.monotonic(), 0.002)) and time.monotonic() < due + PATIENCE:
+            with self.lock:
+                if self._sent - self._painted < 2 * RECEIPT_EVERY and not stopping.is_set():
                     period, self._sent = 1 / self._speed.value, self._sent + 1
                     due = max(due, time.monotonic() - period) + period
-                    with self._lock:
-                        self._step()
-                        self._show(receipt=0 if self._sent % RECEIPT_EVERY else self._sent)
-        finally:
-            self._screen.running = False
+                    self._step()
+                    self._draw()
+                    self._screen.receipt = self._sent - self._sent % RECEIPT_EVERY
+                    if self.play.over:
+                        break
 
     def _step(self) -> None:
-        play, player, keys = self.play, self._player.value, {*self._tapped, *self._held}
-        self._tapped = set()
+        play, player, keys, self._tapped = self.play, self._player.value, self._tapped | self._held, set()
         play.sync_every = self._sync.value or None
         if play.over:
             play.reset()
@@ -137,11 +123,10 @@ class PlayPanel(Panel):
         else:
             play.step(play.agent_action(player))
 
-    def _show(self, receipt: int = 0) -> None:
-        view = self.play.view(TRACED_STEPS if self._exp.agent.observations.vectors else 1)
-        traces = charts.to_html(view.traces[:MOST_TRACES])
-        message = {"labels": list(view.videos), "caption": view.captions[-1], "traces": traces, "receipt": receipt}
-        self._screen.send(message, [pictures.to_png(frame) for frame in view.frames(-1).values()])
+    def _draw(self) -> None:
+        view = self.play.view(TRACED_STEPS if self.play.experiment.agent.observations.vectors else 1)
+        del view.traces[MAX_TRACES:]
+        self.stage.show(view, int(view.steps[-1]))
 
 
 def _input(control: Control) -> widgets.ValueWidget:

@@ -1,25 +1,19 @@
 """Compare run folders, live or finished. `workbench.compare` gives the same as tables and a figure."""
 
-import base64
-import html
-import io
+import functools
 import os
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 import ipywidgets as widgets
 
-from workbench.panels.base import Panel, Runner, note, row
+from workbench.panels.base import Panel, menu, warnings
+from workbench.panels.session import Worker
+from workbench.panels.stage import data_url
 from workbench.studies.study import Study, compare
+from workbench.views.view import to_png
 
 SECONDS_BETWEEN_READS = 10
-_STYLE = """<style>
-.wb-study { max-width: 100%; object-fit: contain; align-self: flex-start; }
-[data-jp-theme-light="false"] .wb-study { filter: invert(0.93) hue-rotate(180deg); }
-.wb-panel a.wb-download { color: var(--jp-content-link-color); text-decoration: underline; margin-right: 12px; }
-.wb-panel .dataframe :is(th, td) { text-align: left; padding-right: 20px; }
-</style>"""
 
 
 class StudyPanel(Panel):
@@ -35,62 +29,43 @@ class StudyPanel(Panel):
         published: str | os.PathLike[str] | None = None,
         frames_per_step: int | None = None,
     ) -> None:
-        self._runs = list(runs) if isinstance(runs, Iterator) else runs
-        self._published, self._options = published, {"points": points, "frames_per_step": frames_per_step}
-        study = self._compare(x, metric, published)
+        runs, self._published = list(runs) if isinstance(runs, Iterator) else runs, published
+        self._compare = functools.partial(compare, runs, points=points, frames_per_step=frames_per_step, warn=False)
+        study = self._compare(x, metric, published=published)
         super().__init__()
-        self._lock = threading.RLock()
-        self._metric = widgets.Dropdown(options=study.metrics, value=metric, layout={"width": "160px"})
-        self._x = widgets.Dropdown(
-            options={"steps": "steps", "wall time": "seconds"}, value=x, layout={"width": "110px"}
-        )
-        self._follow = Runner(self, self._keep_reading, start="Follow live runs")
-        self._figure = widgets.Image(format="png").add_class("wb-study")
-        self._notes, self._table, self._links = widgets.HTML(), widgets.HTML(), widgets.HTML()
-        controls = row(note("Show"), self._metric, note("by"), self._x, self._follow.widget)
-        self._body = widgets.VBox([self._figure, self._table, self._notes, self._links]).add_class("wb-body")
-        self.set_children(controls, self._body)
+        self._metric, self._x = menu("Show", []), menu("by", {"steps": "steps", "wall time": "seconds"}, 130, value=x)
+        self._figure, self._table = widgets.Image(format="png").add_class("wb-study"), widgets.HTML()
+        self._reader = Worker(self._keep_reading)
+        self.controls.children = [self._metric, self._x, self.start_and_stop(self._reader, "Follow live runs", "Stop")]
+        self.body.children = [self._figure, self._table]
         self._show(study)
-        for control in self._metric, self._x:
-            control.observe(self.guarded(self.refresh), "value")
+        self.on_edit(self.refresh, self._metric, self._x)
 
-    def refresh(self, *_: object) -> None:
+    def refresh(self) -> None:
         """Read the folders again."""
-        with self._lock, self.replacing(self._body):
+        with self.drawing(), self.replacing(self.body):
             choice = self._x.value, self._metric.value
-            self._show(self._compare(*choice, self._published if choice == ("steps", "score") else None))
+            self._show(self._compare(*choice, published=self._published if choice == ("steps", "score") else None))
 
     def snapshot(self) -> bytes:
         return bytes(self._figure.value)
 
-    def _compare(self, x: str, metric: str, published: Any) -> Study:
-        options: dict[str, Any] = self._options
-        return compare(self._runs, x, metric, published=published, warn=False, **options)
-
-    def _keep_reading(self, stopping: threading.Event) -> None:
-        while not stopping.is_set():
+    def _keep_reading(self) -> None:
+        while not self._reader.stopping.is_set():
             self.refresh()
             self.update_snapshot()
-            stopping.wait(SECONDS_BETWEEN_READS)
+            self._reader.stopping.wait(SECONDS_BETWEEN_READS)
 
     def _show(self, study: Study) -> None:
-        self.study, picture, figure = study, io.BytesIO(), study.figure()
-        figure.savefig(picture, format="png", dpi=100, metadata={"Software": None})
-        self._figure.value = picture.getvalue()
-        if added := [name for name in study.metrics if name not in self._metric.options]:
-            with self._metric.hold_trait_notifications():
-                self._metric.options, self._metric.value = [*self._metric.options, *added], study.metric
-        self._notes.value = "".join(f'<div class="wb-warning">{html.escape(text)}</div>' for text in study.notes)
+        self.study, self._figure.value = study, to_png(study.figure())
+        self._metric.options = tuple(dict.fromkeys([*self._metric.options, *study.metrics]))
+        self._metric.value = study.metric
         table = study.table[["env", "group", "seeds", study.x, "iqm", "low", "high"]]
         table = table.rename(columns={study.x: f"at {study.x}", "iqm": f"{study.metric} (interquartile mean)"})
-        self._table.value = table.to_html(index=False, border=0, justify="left", na_rep="–", float_format=_number)
-        csv = study.to_csv().encode()
-        self._links.value = _STYLE + _link("csv", "text/csv", csv) + _link("png", "image/png", self.snapshot())
-
-
-def _link(ending: str, kind: str, data: bytes) -> str:
-    address = f"data:{kind};base64,{base64.b64encode(data).decode()}"
-    return f'<a class="wb-download" download="study.{ending}" href="{address}">Download {ending.upper()}</a>'
+        shown = table.to_html(index=False, border=0, na_rep="–", float_format=_number) + warnings(study.notes)
+        files = {"csv": data_url("text/csv", study.to_csv().encode()), "png": data_url("image/png", self.snapshot())}
+        links = (f'<a download="study.{kind}" href="{url}">Download {kind.upper()}</a>' for kind, url in files.items())
+        self._table.value = f"{shown}<p>{''.join(links)}</p>"
 
 
 def _number(value: float) -> str:

@@ -1,25 +1,31 @@
 """Start and stop training, and watch the curves, the reconstructions and a dream."""
 
-import contextlib
-import html
-import threading
-import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
+import dataclasses
+import weakref
+from html import escape
 from typing import Any
 
 import ipywidgets as widgets
+import pandas as pd
+from pydantic import SkipValidation
 
-from workbench.checks import checked_number
+from workbench import views
+from workbench.checks import Positive, checked
+from workbench.data.episode import Episode
 from workbench.experiment import Experiment, Folder
-from workbench.panels.base import Panel, Runner, button, menu, note, replaced_panels, row
+from workbench.panels.base import Panel, cell_state, code, menu, note, row, short_path, warnings
 from workbench.panels.picker import EnvironmentPicker
-from workbench.panels.progress import Progress
-from workbench.panels.run_folders import RUNS, PanelRuns, next_folder, short_path
-from workbench.panels.stage import export_buttons
+from workbench.panels.session import RUNS, Session, paced, preset_label
+from workbench.panels.stage import Stage
 from workbench.runs.folder import RunFolder
+from workbench.views.metrics import curve, totals
+from workbench.views.view import MAX_TRACES, View, counted, to_png
 
-SECONDS_BETWEEN_SAVES = 20
+PREVIEW_STEPS, PREVIEW_STEPS_PER_SECOND = 100, 4
+DREAM_START, DREAM_STEPS = 30, 16
+MAIN_CURVES = 4
+SMALL_THINGS = "The share of small, moving things, such as a ball, that are drawn.\nHealthy: rises towards 1."
+_measured = weakref.WeakKeyDictionary[Experiment, dict[int, tuple[int, float, float]]]()  # of the preview, by step
 
 
 class TrainingPanel(Panel):
@@ -30,12 +36,13 @@ class TrainingPanel(Panel):
     none, as a copy. With `folder=None`, the panel writes no run.
     """
 
+    @checked
     def __init__(
         self,
-        source: Experiment | EnvironmentPicker,
-        seconds: float = 180,
+        source: SkipValidation[Experiment | EnvironmentPicker],
+        seconds: Positive = 180,
         *,
-        folder: Folder | None = RUNS,
+        folder: SkipValidation[Folder | None] = RUNS,
         **options: Any,
     ) -> None:
         if not isinstance(source, Experiment | EnvironmentPicker):
@@ -44,225 +51,159 @@ class TrainingPanel(Panel):
             options["folder"] = folder
         if options and isinstance(source, Experiment):
             raise TypeError(f"Give {', '.join(options)} to Experiment(...); this panel does not change an experiment.")
-        seconds = checked_number("seconds", seconds, float)
         self.folder = None if folder is None else RunFolder(folder).path
         super().__init__()
-        self._source, self._runs = source, PanelRuns(self.folder, options)
-        self._copy: Path | None = None  # of an experiment that has no folder
-        self._lock, self._switching, self._rested = threading.RLock(), False, ""
-        self.followers: dict[Panel, Callable[[], object]] = {}
-        self._successor: TrainingPanel | None = None
-        for earlier in replaced_panels():
-            if isinstance(earlier, TrainingPanel) and earlier._successor is None:
-                earlier._successor, self.followers = self, earlier.followers
-                if (earlier.folder, earlier._runs.options) == (self.folder, options):
-                    self._runs, self._copy = earlier._runs, earlier._copy if earlier._source is source else None
-                break
+        self.session = session = cell_state(Session)
+        self._seconds, session.seconds = widgets.FloatText(seconds, step=30, layout={"width": "80px"}), seconds
+        self._model, self._afresh = menu("Model", {}, 260), widgets.Button(description="Start afresh", icon="plus")
+        self._status, self._facts = widgets.HTML().add_class("wb-status"), widgets.HTML()
+        self._where, self._advice, self._dream, self._curves = widgets.HTML(), widgets.HTML(), Stage(), Stage()
+        self._all = widgets.Checkbox(description="All metrics", indent=False, layout={"width": "auto"})
+        self._episodes = weakref.WeakKeyDictionary[Experiment, Episode]()
+        self._jobs = [paced(self._preview, every=3, share=0.04), paced(self._draw_curves, every=2, share=0.01)]
+        self.observe(session, "running", lambda: self.attempt(self._report, snapshot=False))
+        run = [self.start_and_stop(session, "Start training", "Stop"), note("for"), self._seconds, note("seconds")]
+        choices = [] if isinstance(source, Experiment) else [self._model, self._afresh][: 1 if folder is None else 2]
+        export = row(self.export_buttons("training", lambda: (self._view(), None)), self._all)
+        pictures = [self.stage, self._dream, self._curves]
+        self.controls.children = [*run, *choices]
+        self.body.children = [self._status, self._where, self._advice, *pictures, export, self._facts]
 
-        self._runner = Runner(self, self._train, "Start training")
-        self._seconds = widgets.FloatText(seconds, step=30, layout={"width": "80px"})
-        self._status, self._where = widgets.HTML().add_class("wb-status"), widgets.HTML().add_class("wb-where")
-        self._model, self._progress = menu("Model", {}, "260px"), Progress(self)
-        choices = [self._model] * isinstance(source, EnvironmentPicker)
-        if choices and self.folder is not None:
-            choices.append(button(self, "Start afresh", "plus", self._start_afresh))
-        controls = row(self._runner.widget, note("for"), self._seconds, note("seconds"), *choices)
-        export = export_buttons(self, "training", lambda: (self._progress.view(), None))
-        body = [self._status, self._where, self._progress.widget, row(export, self._progress.more)]
-        self._body = widgets.VBox([*body, self._progress.others]).add_class("wb-body")
-        self.set_children(controls, self._body)
-        self._model.observe(self._model_chosen, "value")
-        try:
-            self._switch()
-        except Exception:  # a run that does not open must leave a way to start afresh
-            if isinstance(source, Experiment) or not self._runs.is_saved(source.value, self._model.value):
-                raise
+        self._afresh.on_click(lambda _: self._start_afresh())
+        self.on_edit(self._draw_curves, self._all)
+        self.on_edit(lambda: session.open(session.env, self._model.value), self._model, guard=lambda choose: choose())
+        self.observe(self._seconds, "value", lambda: setattr(session, "seconds", self._seconds.value))
+        self.observe(session, "opening", lambda: session.opening and self.body.add_class("wb-waiting"))
+        self.observe(session, "elapsed", self._tick)
+        self.observe(session, "revision", lambda: self.attempt(self._show, snapshot=not session.running))
+        session.configure(self.folder, options, source if isinstance(source, Experiment) else None)
         if isinstance(source, EnvironmentPicker):
-            source.on_change(self.guarded(lambda _: self._switch()))
+            self.observe(source.choice, "value", lambda: session.open(source.choice.value))
+            session.open(source.value)
 
     @property
     def experiment(self) -> Experiment:
         """The experiment of the environment and the model that are chosen now."""
-        if self._successor is not None:  # panels further down still hold this one
-            return self._successor.experiment
-        if self.failure is not None:
-            raise self.failure
-        return self._progress.experiment
+        return self.session.experiment
 
     @property
     def experiments(self) -> dict[str, Experiment]:
         """The picked environment's experiment for each model that the menu has been on, by its preset."""
-        return self._runs.opened(self._source.value) if isinstance(self._source, EnvironmentPicker) else {}
+        return {preset: exp for (env, preset), exp in self.session.opened.items() if env == self.session.env}
 
     def start(self) -> None:
         """Press Start. Training goes on in the background; `stop` ends it."""
-        self._runner.start()
-
-    def snapshot(self) -> bytes:
-        return self._progress.png()
+        if not self.closed:
+            self.session.start()
 
     def catch_up(self) -> None:
-        """A cell may have trained the experiment."""
-        if self.failure is None and not self._runner.running and self._rested != self._progress.totals():
-            self.guarded(self._switch)(self._model.value)
+        """Redraw if a cell has trained the experiment."""
+        self.session.announce(always=False)
 
-    # Choosing the run.
-
-    def _model_chosen(self, change: Any) -> None:
-        self.guarded(self._switch)(change.new)
+    def snapshot(self) -> bytes:
+        return to_png(*(view.figure() for view in (self._view(), self._dream.view) if view.title))
 
     def _start_afresh(self) -> None:
-        self._switch(self._model.value, afresh=True)
-        self.start()
+        if not self.session.running:  # as it is at the second click of two
+            self.session.open(self.session.env, self.session.preset, afresh=True)
+            self.start()
 
-    def _switch(self, preset: str | None = None, afresh: bool = False) -> None:
-        """Stop, and show the picked environment's run of `preset`: by default, of the one that it had last."""
-        if self.closed:
+    def _show(self) -> None:
+        self._model.options = {preset_label(name): name for name in self.session.presets}
+        self._model.value = self.session.preset or None
+        with self.replacing(self.body):
+            self._facts.value = f'<pre class="wb-note">{escape(self.experiment.description())}</pre>'
+            self._preview(may_play=True)
+            self._draw_curves()
+        self._report()
+
+    def _tick(self) -> None:
+        """All at once, since each repaint takes a core."""
+        with self.drawing():
+            for job in self._jobs:
+                job()
+            view = self.stage.view
+            self.stage.show(view, int(self.session.elapsed * PREVIEW_STEPS_PER_SECOND) % len(view.steps))
+            self._report()
+
+    def _report(self) -> None:
+        session = self.session
+        self._seconds.disabled = self._afresh.disabled = session.running
+        if self.failure is not None:
             return
-        with self._lock, self._refreshing_followers():
-            self._switching = True
-            try:
-                self.stop()
-                self._open(preset, afresh)
-            finally:
-                self._switching = False
-
-    def _open(self, preset: str | None, afresh: bool = False) -> None:
-        with self.replacing(self._body):
-            self._status.value = "Opening the run…"
-            if isinstance(source := self._source, EnvironmentPicker):
-                if preset is None:
-                    self._offer([], None)
-                    presets = self._runs.presets(source.value)
-                    self._offer(presets, preset := self._runs.last_used(source.value, presets))
-                source = self._runs.open(source.value, preset, afresh)
-            self._progress.show(source)
-            self._rest()
-
-    def _offer(self, presets: list[str], chosen: str | None) -> None:
-        self._model.unobserve(self._model_chosen, "value")
-        self._model.options = {f"{name} ({'not ' * (name == 'grid')}DreamerV3)": name for name in presets}
-        self._model.value = chosen
-        self._model.observe(self._model_chosen, "value")
-
-    @contextlib.contextmanager
-    def _refreshing_followers(self) -> Iterator[None]:
-        """Also after an error, since what they show is then out of date."""
-        try:
-            yield
-        finally:
-            for panel, refresh in list(self.followers.items()):
-                if panel.closed:
-                    self.followers.pop(panel, None)
-                elif not self._switching:
-                    refresh()
-
-    # Training it.
-
-    def _train(self, stopping: threading.Event) -> None:
-        seconds = checked_number("seconds", self._seconds.value, float)
-        with self._refreshing_followers():
-            if self.failure is not None or self._progress.experiment.is_behind:
-                self._open(self._model.value)
-            self._seconds.disabled = True
-            try:
-                self._train_for(seconds, stopping)
-            finally:
-                self._seconds.disabled = False
-                self._progress.draw()
-                self._rest()
-
-    def _train_for(self, seconds: float, stopping: threading.Event) -> None:
-        exp, progress, started = self._progress.experiment, self._progress, time.monotonic()
-
-        def report() -> None:
-            left = f"{max(0, started + seconds - time.monotonic()):.0f} s left"
-            self._status.value = f"Training on {exp.agent.device}: {progress.totals()}, {left}"
-
-        may_play = exp.settings.envs > 1  # a lone environment may be a robot, whose episode that would cut short
-        jobs = [
-            _paced(self._save, every=SECONDS_BETWEEN_SAVES, share=0.01),
-            _paced(lambda: progress.compare(may_play), every=3, share=0.04),
-            _paced(progress.draw_curves, every=2, share=0.01),
-            lambda: progress.draw_frames(time.monotonic() - started),
-            report,
-        ]
-        tick = _paced(lambda: [job() for job in jobs], every=1)  # all at once, since each repaint takes a core
-
-        def between_updates() -> None:
-            if stopping.is_set():
-                exp.stop()
-            tick()
-
-        report()
-        advised, exp._advised = exp._advised, None
-        try:
-            exp.train(seconds=seconds, progress=False, callback=between_updates)
-        finally:
-            exp._advised = advised
-            if exp.folder is None:  # else `train` has saved
-                self._save()
-        progress.compare()
-
-    def _save(self) -> None:
-        exp = self._progress.experiment
-        if exp.folder is not None:
-            exp.save()
-        elif self.folder is not None and exp.steps:
-            path = self._copy or next_folder(self.folder, exp.title.removeprefix("Experiment on "))
-            exp.save(path)
-            self._copy = path
-        self._say_where()
-
-    def _rest(self) -> None:
-        self._rested = self._progress.totals()
-        stopped = f"Stopped at {self._rested}. Start training carries on from there."
-        self._status.value = stopped if self._progress.experiment.steps else "Ready. The model is untrained."
-        self._say_where()
-
-    def _say_where(self) -> None:
-        def code(path: Path) -> str:
-            return f"<code>{html.escape(short_path(path))}</code>"
-
-        if (folder := self._progress.experiment.folder) is not None:
-            index = RunFolder(folder).index
-            saved = f"Saved in {code(folder)}, at {index.get('counters', {}).get('steps', 0):,} steps."
-            self._where.value = saved if index else f"It will be saved in {code(folder)}."
-        elif self.folder is None:
-            self._where.value = "Nothing is saved, as <code>folder</code> is None."
-        elif self._copy is None:
-            self._where.value = f"This experiment has no folder, so a copy will be saved under {code(self.folder)}."
+        exp, left = self.experiment, max(0, session.seconds - session.elapsed)
+        if session.running:
+            self._status.value = f"Training on {exp.agent.device}: {exp.status()}, {left:.0f} s left"
+        elif exp.steps:
+            self._status.value = f"Stopped at {exp.status()}. Start training carries on from there."
         else:
-            advice = "To carry on in another kernel, give that to <code>Experiment</code> as its <code>folder</code>."
-            self._where.value = f"A copy is saved in {code(self._copy)}. {advice}"
+            self._status.value = "Ready. The model is untrained."
+        self._where.value = _where_saved(exp.folder or session.copies.get(exp), exp, self.folder)
+
+    def _preview(self, may_play: bool = False) -> None:
+        try:
+            self._draw_episode(self.experiment, may_play)
+        except ValueError as error:  # a model that cannot draw still trains
+            self.stage.show(View(title="", text=[str(error)]))
+            self._dream.show(View(title=""))
+
+    def _draw_episode(self, exp: Experiment, may_play: bool) -> None:
+        """Images come from one fixed game of random play; vectors, which cost little, from the agent's latest."""
+        may_play |= exp.settings.envs > 1  # a lone environment may be a robot, whose episode that would cut short
+        if may_play and exp.agent.actor is not None and not exp.agent.observations.images:
+            self._episodes[exp] = exp.record(PREVIEW_STEPS)
+        elif exp not in self._episodes:
+            self._episodes[exp] = exp.record(PREVIEW_STEPS, policy="random")
+        seen = views.reconstruction(exp, episode := self._episodes[exp])
+        if exp.updates:
+            _measured.setdefault(exp, {})[exp.steps] = exp.steps, seen.relative_error, seen.small_things
+        text = [f"{seen.title}." if exp.updates else "Before the first update."]
+        text += [f"These are the first {MAX_TRACES} of {len(seen.traces)} values."] * (len(seen.traces) > MAX_TRACES)
+        self.stage.show(dataclasses.replace(seen, text=[" ".join(text)], captions=(), traces=seen.traces[:MAX_TRACES]))
+        start = min(DREAM_START, len(episode) // 3)
+        dream = views.dream(exp, episode, start, min(DREAM_STEPS, len(episode) - start), futures=1)
+        videos = {label: video for label, video in dream.videos.items() if not label.endswith("Error")}
+        shown = View(title="A dream", text=[f"{dream.title}."], steps=dream.steps, start=start, videos=videos)
+        self._dream.show(dataclasses.replace(shown, traces=dream.traces[:MAX_TRACES]))
+
+    def _draw_curves(self) -> None:
+        exp = self.experiment
+        measured = pd.DataFrame(
+            list(_measured.get(exp, {}).values()), columns=["step", "relative_error", "Small things"]
+        )
+        previews = [curve(measured, "relative_error"), curve(measured, "Small things")._replace(note=SMALL_THINGS)]
+        score, *logged = views.curves(exp).charts
+        if not len(score.x):
+            score = score._replace(note="No training game has ended yet.")
+        logged.sort(key=lambda chart: chart.title == views.METRICS["length"][0])  # after the losses
+        charts = [score, *(chart for chart in [*previews, *logged] if len(chart.x))]
+        self._curves.show(View(title="Curves", charts=charts if self._all.value else charts[:MAIN_CURVES]))
+        self._advice.value = warnings(exp.advice().values())
+
+    def _view(self) -> View:
+        """The reconstruction with the curves."""
+        model = f", {preset_label(self.session.preset)}" if self.session.env else ""
+        title = f"{self.experiment.title}{model}: {totals(self.experiment)}"
+        return dataclasses.replace(self.stage.view, title=title, charts=self._curves.view.charts)
 
 
-Source = Experiment | TrainingPanel
+Source = SkipValidation[Experiment | TrainingPanel]
 
 
-def check_source(kind: type, source: object) -> None:
+def session_of(source: Source) -> Session:
     if not isinstance(source, Experiment | TrainingPanel):
-        raise TypeError(f"{kind.__name__} needs an Experiment or a TrainingPanel, not {source!r}.")
+        raise TypeError(f"This panel needs an Experiment or a TrainingPanel, not {source!r}.")
+    return Session(source) if isinstance(source, Experiment) else source.session
 
 
-def experiment_of(source: Source) -> Experiment:
-    return source if isinstance(source, Experiment) else source.experiment
-
-
-def follow(panel: Panel, source: Source, refresh: Callable[[], object]) -> None:
-    """Refresh `panel`, while it is open, whenever a `TrainingPanel` stops or moves to another run."""
-    if isinstance(source, TrainingPanel):
-        source.followers[panel] = panel.guarded(refresh)
-
-
-def _paced(job: Callable[[], object], every: float, share: float = 1) -> Callable[[], None]:
-    """`job`, skipped unless `every` seconds have passed and it stays within its `share` of the time."""
-    due = time.monotonic() + every
-
-    def run() -> None:
-        nonlocal due
-        if (started := time.monotonic()) >= due:
-            job()
-            due = started + max(every, (time.monotonic() - started) / share)
-
-    return run
+def _where_saved(path: Any, exp: Experiment, root: Any) -> str:
+    if path is None and root is None:
+        return "Nothing is saved, as <code>folder</code> is None."
+    if path is None:
+        return f"This experiment has no folder, so a copy will be saved under {code(short_path(root))}."
+    if not (index := RunFolder(path).index):
+        return f"It will be saved in {code(short_path(path))}."
+    size = sum(file.stat().st_size for file in path.iterdir()) / 1e6
+    where = f"{code(short_path(path))}, at {counted(index['counters']['steps'], 'step')} ({size:,.1f} MB)."
+    advice = "To carry on in another kernel, give that to <code>Experiment</code> as its <code>folder</code>."
+    return f"Saved in {where}" if exp.folder else f"A copy is saved in {where} {advice}"

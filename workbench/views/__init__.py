@@ -2,10 +2,8 @@
 
 from workbench.views.comparing import reconstruction
 from workbench.views.dreaming import dream, horizon_error
-from workbench.views.grid_cells import cells
-from workbench.views.latent_state import latents
+from workbench.views.inside import cells, latents
 from workbench.views.metrics import METRICS, curves
-from workbench.views.playing import Play
-from workbench.views.watching import watch
+from workbench.views.playing import Play, watch
 
 __all__ = ["METRICS", "Play", "cells", "curves", "dream", "horizon_error", "latents", "reconstruction", "watch"]

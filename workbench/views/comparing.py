@@ -6,81 +6,88 @@ from typing import Any
 
 import numpy as np
 
+from workbench.checks import Index, checked
 from workbench.data.episode import Episode
 from workbench.experiment import Experiment
-from workbench.models.agent import Agent
 from workbench.models.nested import pick
-from workbench.views.contents import Chart
-from workbench.views.measures import SmallThings, relative_error, share_drawn
-from workbench.views.view import View, agent_of
+from workbench.views.measures import relative_error, share, small_things
+from workbench.views.view import Chart, View, counted
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class Reconstruction(View):
-    observations: Any
+class Decoded(View):
+    observations: Any  # as the model draws them
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Reconstruction(Decoded):
     relative_error: float  # the mean over the keys that change; NaN if none does
     small_things: float  # the share of the images' small, moving things that are drawn; NaN if there are none
 
 
-def reconstruction(exp: Experiment, episode: Episode, seed: int = 0) -> Reconstruction:
+@checked
+def reconstruction(exp: Experiment, episode: Episode, seed: Index = 0) -> Reconstruction:
     """What the model makes of each observation of `episode`."""
-    agent, model, steps = agent_of(exp, episode), exp.reconstruct(episode, seed), np.arange(len(episode) + 1)
-    errors = [relative_error(pick(episode.observations, k.path), pick(model, k.path)) for k in agent.observations.keys]
+    require(exp, "decoder")
+    real, drawn, steps = episode.observations, exp.reconstruct(episode, seed), np.arange(len(episode) + 1)
+    errors = [relative_error(pick(real, key.path), pick(drawn, key.path)) for key in exp.agent.observations.keys]
     error = float("nan") if np.isnan(errors).all() else float(np.nanmean(errors))
-    videos = zip(map(SmallThings, frames(agent, episode.observations)), frames(agent, model), strict=True)
-    small = share_drawn([x for things, video in videos for at in things.pixels for x in things.drawn(video[at], at)])
+    small = float(share(small_things(frames(exp, real), {0: frames(exp, drawn)}, len(steps)).sum(1)))
+    things = "" if np.isnan(small) else f", {small:.0%} of small things drawn"
     return Reconstruction(
-        title=f"Reconstruction after {exp.updates:,} updates: {scores(error, small)}",
-        small_things=small,
+        title=f"Reconstruction after {counted(exp.updates, 'update')}: relative error {error:.2f}{things}",
         captions=[f"Step {step}" for step in steps],
-        observations=model,
+        observations=drawn,
         relative_error=error,
-        **side_by_side(agent, steps, {"Real": episode.observations, "Reconstructed": model}, "Error"),
+        small_things=small,
+        **side_by_side(exp, steps, {"Real": real, "Reconstructed": drawn}, "Error"),
     )
 
 
-def scores(error: float, small: float) -> str:
-    return f"relative error {error:.2f}" + ("" if np.isnan(small) else f", {small:.0%} of small things drawn")
+def require(exp: Experiment, *networks: str) -> None:
+    """Refuse a model that lacks one of the `networks` that a view reads."""
+    if missing := [name for name in networks if getattr(exp.agent, name) is None]:
+        raise ValueError(f"This model has no {' or '.join(missing)}, which this view needs.")
 
 
-def frames(agent: Agent, observations: Any) -> list[np.ndarray]:
+def frames(exp: Experiment, observations: Any) -> list[np.ndarray]:
     """Each image key as uint8 (time, height, width, channels)."""
-    return [key.pack(pick(observations, key.path)).numpy(force=True) for key in agent.observations.images]
+    return [key.pack(pick(observations, key.path)).numpy(force=True) for key in exp.agent.observations.images]
 
 
 def side_by_side(
-    agent: Agent, steps: np.ndarray, rows: Mapping[str, Any], difference: str | None, start: int | None = None
+    exp: Experiment, steps: np.ndarray, rows: Mapping[str, Any], difference: str = "", start: int | None = None
 ) -> dict[str, Any]:
     """The fields of a `View` that compare labelled `rows` of observations.
 
     `difference` labels a video of that between the first two rows. A row that ends early goes on in grey.
     """
+    keys, traces = exp.agent.observations, []
     videos: dict[str, np.ndarray] = {}
-    traces, labels = [], list(rows)
-    for key in agent.observations.images:
-        prefix = f"{key.name}: " if len(agent.observations.images) > 1 else ""
-        shown = [(label, _viewable(key.pack(pick(row, key.path)).numpy(force=True))) for label, row in rows.items()]
+    for key, *of_rows in zip(keys.images, *(frames(exp, row) for row in rows.values()), strict=True):
+        prefix = f"{key.name}: " if len(keys.images) > 1 else ""
+        shown = list(zip(rows, map(viewable, of_rows), strict=True))
         if difference:
             one, other = shown[0][1], shown[1][1][: len(shown[0][1])]
             shown.insert(2, (difference, (np.maximum(one, other) - np.minimum(one, other)).max(-1)))
         videos |= {prefix + label: _padded(video, len(steps), 128) for label, video in shown}
-    for vector in agent.observations.vectors:
+    for vector in keys.vectors:
         values = [_padded(pick(row, vector.path).astype(float), len(steps), np.nan) for row in rows.values()]
         for index in np.ndindex(values[0].shape[1:]):
             lines = [value[:, *index] for value in values]
-            named = {label.lower(): line for label, line in zip(labels[:2], lines, strict=False)}
+            named = {label.lower(): line for label, line in zip(rows, lines[:2], strict=False)}
             title = vector.name + (str(list(index)) if index else "")
             traces.append(Chart(title, steps, named, faint=lines[2:], start=start))
     return {"steps": steps, "videos": videos, "traces": traces, "start": start}
 
 
-def _padded(values: np.ndarray, length: int, fill: float) -> np.ndarray:
-    missing = length - len(values)
-    return np.concatenate([values, np.full((missing, *values.shape[1:]), fill, values.dtype)]) if missing else values
-
-
-def _viewable(video: np.ndarray) -> np.ndarray:
+def viewable(video: np.ndarray) -> np.ndarray:
     """RGB, the newest of a stack of RGB frames, or else up to four channels side by side in grey."""
     if video.shape[-1] % 3 == 0:
         return video[..., -3:]
     return np.concatenate(np.moveaxis(video[..., -4:], -1, 0), -1)[..., None].repeat(3, -1)
+
+
+def _padded(values: np.ndarray, length: int, fill: float) -> np.ndarray:
+    missing = length - len(values)
+    return np.concatenate([values, np.full((missing, *values.shape[1:]), fill, values.dtype)]) if missing else values

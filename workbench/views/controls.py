@@ -16,7 +16,7 @@ from workbench.models import nested
 
 _JOYSTICK = {"ArrowUp": "UP", "ArrowDown": "DOWN", "ArrowLeft": "LEFT", "ArrowRight": "RIGHT", " ": "FIRE"}
 _AXES = [("ArrowLeft", "ArrowRight"), ("ArrowDown", "ArrowUp")]
-_meanings: weakref.WeakKeyDictionary[Experiment, list[str]] = weakref.WeakKeyDictionary()
+_names: weakref.WeakKeyDictionary[Experiment, list[str]] = weakref.WeakKeyDictionary()
 
 
 class Control(NamedTuple):
@@ -51,12 +51,9 @@ class Control(NamedTuple):
             check_names("action", [label], self.choices)
             return self.choices.index(label)
         with contextlib.suppress(ValueError):  # a bound may be given as `label` rounds it
-            if (
-                min(self.low, float(self.label(self.low)))
-                <= float(label)
-                <= max(self.high, float(self.label(self.high)))
-            ):
-                return min(max(float(label), self.low), self.high)
+            nearest = min(max(float(label), self.low), self.high)
+            if self.low <= nearest and float(label) in (nearest, float(self.label(nearest))):
+                return nearest
         raise ValueError(f"{self.name} takes numbers from {self.low:g} to {self.high:g}, not {label!r}.")
 
 
@@ -126,9 +123,10 @@ class Controls(list[Control]):
 
 
 def _action_names(exp: Experiment) -> list[str]:
-    if exp not in _meanings:
+    """Such as Atari's NOOP and FIRE. They are remembered, since making an environment is slow."""
+    if exp not in _names:
         with contextlib.closing(exp.make_env()) as env:
             names: list[str] = getattr(env.unwrapped, "get_action_meanings", list)()
         names = [re.sub(r"[\s,*]+", "_", str(name)) for name in names]
-        _meanings[exp] = names if len(set(names)) == len(names) else []
-    return _meanings[exp]
+        _names[exp] = names if len(set(names)) == len(names) else []
+    return _names[exp]

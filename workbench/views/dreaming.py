@@ -1,5 +1,6 @@
 """The model left alone after a branch point, and how far that takes it from what happened."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,144 +8,141 @@ import numpy as np
 import torch
 
 from workbench import inference
-from workbench.checks import check_names, whole
+from workbench.checks import Count, Index, check_names, checked
 from workbench.data.episode import Episode, take
 from workbench.experiment import Experiment
-from workbench.models.agent import Agent
-from workbench.views.comparing import frames, side_by_side
-from workbench.views.contents import Chart
-from workbench.views.measures import SmallThings, share_drawn
-from workbench.views.view import View, agent_of
+from workbench.views.comparing import frames, require, side_by_side
+from workbench.views.measures import share, small_things
+from workbench.views.view import Chart, View, counted
 
 CONTEXT = 5  # observed steps shown before the branch point
-READING = "Observation ends at the dashes. Thin lines are the other futures."
+_ACTION_SOURCES = {"recorded": "the recorded actions", "agent": "the agent's actions"}
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class Errors(View):
-    """By horizon, from 0: squared errors over each key's variance in the episode, averaged over the keys."""
-
-    error: np.ndarray
-    baseline: np.ndarray  # of holding the last observation
-
-
-@dataclass(kw_only=True, eq=False, repr=False)
-class HorizonErrors(Errors):
-    small_things: np.ndarray  # by horizon: the share of the images' small, moving things that are in their place
-
-
-@dataclass(kw_only=True, eq=False, repr=False)
-class Dream(Errors):
+class Dream(View):
     futures: list[Episode]  # each begins with the reconstruction of step `start`
+    error: np.ndarray  # by steps ahead, from 0: the squared error over each key's variance, averaged over the keys
+    baseline: np.ndarray  # the same for holding the last observation
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
+class HorizonErrors(View):
+    error: np.ndarray
+    baseline: np.ndarray
+    small_things: np.ndarray  # by steps ahead: the share of the images' small, moving things that are in their place
+
+
+@checked
 def dream(
     exp: Experiment,
     episode: Episode,
-    start: int = 20,
-    steps: int | None = None,
+    start: Index = 20,
+    steps: Count | None = None,
     actions: Any = "recorded",
-    futures: int = 3,
-    seed: int = 0,
+    futures: Count = 3,
+    seed: Index = 0,
 ) -> Dream:
     """Observe `episode` up to step `start`, then sample `futures` of `steps` each, with no later observation.
 
     `actions` are the "recorded" ones, the "agent"'s own, or a sequence. By default `steps` is 15, or as many as there
     are actions. The errors end where the episode does, and measure the model only under the recorded actions.
     """
-    agent, space = agent_of(exp, episode), exp.agent.observations.space
-    inference.check_step("start", start := whole("start", start, 0), episode)
-    steps, count = None if steps is None else whole("steps", steps, 1), whole("futures", futures, 1)
-    mode = actions if isinstance(actions, str) else None
-    check_names("source of actions", [] if mode is None else [mode], ("recorded", "agent"))
-    if mode == "recorded":
-        left = len(episode) - start
+    agent, space, left = exp.agent, exp.agent.observations.space, len(episode) - start
+    inference.check_step("start", start, episode)
+    source = actions if isinstance(actions, str) else None
+    check_names("source of actions", [] if source is None else [source], _ACTION_SOURCES)
+    if source == "recorded":
         if (steps := steps or max(1, min(15, left))) > left:
-            raise ValueError(
-                f"Only {left} recorded actions follow step {start}. Lower start or steps, or give actions."
-            )
+            raise ValueError(f"Only {left} recorded actions follow step {start}. Lower start or steps.")
         actions = take(agent.actions.space, episode.actions, slice(start, None))
-    given = None
-    if mode != "agent":
-        actions, given = inference.planned(agent, actions, steps)
-        steps, given = len(given), given[:, None].expand(-1, count, -1)
-    steps, before = steps or 15, min(start, CONTEXT)
-    time = np.arange(start - before, start + steps + 1)
-    with inference.looking(agent, seed) as model:
-        seen = inference.observe(model, episode, start)
-        features, taken = model.imagine(seen.at([start] * count), steps, given)
-        shown = [torch.cat([seen.features[time[0] : start], future]) for future in features.unbind(1)]
-        decoded = [inference.decode(model, future, episode.observations, time.clip(max=start)) for future in shown]
-        rewards = np.stack([model.reward(future).mean().numpy(force=True) for future in shown])
-    episodes = [
-        Episode(
-            take(space, decoded[i], slice(before, None)),
-            agent.actions.to_env(taken[:, i].numpy(force=True)) if given is None else actions,
-            rewards[i, before + 1 :],
-        )
-        for i in range(count)
-    ]
+    if source == "agent":
+        require(exp, "actor")
+        plans, steps = None, steps or 15
+    else:
+        actions, vectors = inference.planned(agent, actions, steps)
+        plans, steps = vectors[:, None].expand(-1, futures, -1), len(vectors)
 
-    error, baseline = _errors(agent, episode, [(start, future.observations) for future in episodes], steps)
-    real, wrong = ("Real", "Error") if mode == "recorded" else ("Recorded", "Difference")
-    rows = {real: take(space, episode.observations, slice(time[0], time[-1] + 1)), "Imagined": decoded[0]}
-    rows |= {f"Future {i + 1}": decoded[i] for i in range(1, count)}
-    paid = {real.lower(): np.pad(episode.rewards, (1, steps), constant_values=np.nan)[time], "imagined": rewards[0]}
-    note = (
-        "From this branch point. The episode's mean frame scores about 1."
-        if mode == "recorded"
-        else "Not an error: the recording took other actions."
-    )
-    source = {"recorded": "the recorded actions", "agent": "the agent's actions", None: "your actions"}[mode]
+    context = min(start, CONTEXT)
+    drawn, rewards, taken = zip(*_imagine(exp, episode, [start] * futures, steps, plans, seed, context), strict=True)
+    episodes = [
+        Episode(take(space, shown, slice(context, None)), chosen if plans is None else actions, paid[context + 1 :])
+        for shown, paid, chosen in zip(drawn, rewards, taken, strict=True)
+    ]
+    error, baseline = _errors(exp, episode, [(start, future.observations) for future in episodes], steps)
+    real, wrong, note = "Real", "Error", "From this branch point. The episode's mean frame scores about 1."
+    if source != "recorded":
+        real, wrong, note = "Recorded", "Difference", "Not an error: the recording took other actions."
+    time = np.arange(start - context, start + steps + 1)
+    rows = {real: take(space, episode.observations, slice(time[0], time[-1] + 1)), "Imagined": drawn[0]}
+    rows |= {f"Future {i + 1}": drawn[i] for i in range(1, futures)}
+    lines = {real.lower(): np.pad(episode.rewards, (1, steps), constant_values=np.nan)[time], "imagined": rewards[0]}
+    reading = "Observation ends at the dashes. Thin lines are the other futures."
+    reward = Chart("Reward", time, lines, note=reading, faint=rewards[1:], start=start)
+    whose = _ACTION_SOURCES[source] if source else "your actions"
     return Dream(
-        title=f"Observed up to step {start}, then dreamed for {steps} steps under {source}",
+        title=f"Observed up to step {start}, then dreamed for {counted(steps, 'step')} under {whose}",
         captions=[f"Step {t}: " + ("observed" if t <= start else f"dreamed, {t - start} ahead") for t in time],
-        charts=[
-            _chart(wrong, error, baseline, note),
-            Chart("Reward", time, paid, note=READING, faint=list(rewards[1:]), start=start),
-        ],
+        charts=[_error_chart(wrong, error, baseline, note), reward],
         futures=episodes,
         error=error,
         baseline=baseline,
-        **side_by_side(agent, time, rows, wrong, start),
+        **side_by_side(exp, time, rows, wrong, start),
     )
 
 
+@checked
 def horizon_error(
-    exp: Experiment, episode: Episode, steps: int = 15, branches: int = 32, seed: int = 0
+    exp: Experiment, episode: Episode, steps: Count = 15, branches: Count = 32, seed: Index = 0
 ) -> HorizonErrors:
     """The error under the recorded actions, averaged over one dream from each of `branches` evenly spread steps."""
-    agent, steps = agent_of(exp, episode), whole("steps", steps, 1)
     if (last := len(episode) - steps) < 0:
         raise ValueError(f"This episode has only {len(episode)} steps. Lower steps={steps}, or record a longer one.")
-    starts = np.unique(np.linspace(min(CONTEXT, last), last, whole("branches", branches, 1)).astype(int))
-    vectors = inference.action_vectors(agent, episode.actions, len(episode))
-    given = torch.stack([vectors[start : start + steps] for start in starts], 1)
-    with inference.looking(agent, seed) as model:
-        features, _ = model.imagine(inference.observe(model, episode, last).at(starts.tolist()), steps, given)
-        dreams = [
-            (start, inference.decode(model, future, episode.observations, np.full(steps + 1, start)))
-            for start, future in zip(starts, features.unbind(1), strict=True)
-        ]
-    error, baseline = _errors(agent, episode, dreams, steps)
-    chart = _chart("Mean error", error, baseline, f"Over {len(starts)} branch points, with the recorded actions.")
-    shares: list[list[float]] = [[] for _ in range(steps + 1)]
-    for real, *drawn in zip(*(frames(agent, x) for x in (episode.observations, *(d for _, d in dreams))), strict=True):
-        things = SmallThings(real)
-        for start, video in zip(starts, drawn, strict=True):
-            for ahead, frame in enumerate(video):
-                shares[ahead] += things.drawn(frame, start + ahead)
-    small = np.array([share_drawn(found) for found in shares])
+    starts = np.unique(np.linspace(min(CONTEXT, last), last, branches).astype(int)).tolist()
+    vectors = inference.action_vectors(exp.agent, episode.actions, len(episode))
+    plans = torch.stack([vectors[start : start + steps] for start in starts], 1)
+    dreams = list(zip(starts, (drawn for drawn, *_ in _imagine(exp, episode, starts, steps, plans, seed)), strict=True))
+    error, baseline = _errors(exp, episode, dreams, steps)
+    videos = {start: frames(exp, drawn) for start, drawn in dreams}
+    note = f"Over {counted(len(starts), 'branch point')}, with the recorded actions."
     return HorizonErrors(
-        title="Error against horizon", charts=[chart], error=error, baseline=baseline, small_things=small
+        title="Error against horizon",
+        charts=[_error_chart("Mean error", error, baseline, note)],
+        error=error,
+        baseline=baseline,
+        small_things=share(small_things(frames(exp, episode.observations), videos, steps + 1)),
     )
 
 
-def _errors(agent: Agent, episode: Episode, dreams: list[tuple[int, Any]], steps: int) -> np.ndarray:
+def _imagine(
+    exp: Experiment, episode: Episode, starts: list[int], steps: int, plans: Any, seed: int, context: int = 0
+) -> list[tuple[Any, np.ndarray, Any]]:
+    """The observations, rewards and actions of one dream from each of `starts`. The episode is observed only once.
+
+    `plans` are (steps, dreams, width) action vectors, or None. Observations and rewards begin `context` steps early.
+    """
+    require(exp, "decoder")
+    with inference.looking(exp.agent, seed) as model:
+        seen, dreams = inference.observe(model, episode, max(starts)), []
+        futures, taken = model.imagine(seen.at(starts), steps, plans)
+        for start, future, vectors in zip(starts, futures.unbind(1), taken.unbind(1), strict=True):
+            features = torch.cat([seen.features[start - context : start], future])
+            time = np.arange(start - context, start + steps + 1).clip(max=start)
+            drawn = inference.decode(model, features, episode.observations, time)
+            dreams.append((drawn, predicted_rewards(model, features), model.actions.to_env(vectors.numpy(force=True))))
+    return dreams
+
+
+def predicted_rewards(model: Any, features: torch.Tensor) -> np.ndarray:
+    """NaN from a model that has no reward head."""
+    return np.full(len(features), np.nan) if model.reward is None else model.reward(features).mean().numpy(force=True)
+
+
+def _errors(exp: Experiment, episode: Episode, dreams: Sequence[tuple[int, Any]], steps: int) -> np.ndarray:
     """The mean errors of (start, observations) `dreams`, and of holding each start: (2, steps + 1)."""
 
     def flat(observations: Any) -> dict[str, torch.Tensor]:
-        return {name: x.flatten(1).float() for name, x in agent.observations.pack(observations).items()}
+        return {name: x.flatten(1).float() for name, x in exp.agent.observations.pack(observations).items()}
 
     real, errors = flat(episode.observations), []
     scales = {name: variance for name, x in real.items() if (variance := (x - x.mean(0)).square().mean()) > 1e-12}
@@ -158,5 +156,5 @@ def _errors(agent: Agent, episode: Episode, dreams: list[tuple[int, Any]], steps
     return np.pad(means, [(0, 0), (0, steps + 1 - means.shape[1])], constant_values=np.nan)
 
 
-def _chart(title: str, error: np.ndarray, baseline: np.ndarray, note: str) -> Chart:
+def _error_chart(title: str, error: np.ndarray, baseline: np.ndarray, note: str) -> Chart:
     return Chart(title, np.arange(len(error)), {"last frame held": baseline, "dream": error}, "steps ahead", note)

@@ -1,13 +1,12 @@
 """What each metric means and what healthy looks like, and the curves of a run."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import pandas as pd
 
-from workbench.checks import check_names
+from workbench.checks import check_names, checked
 from workbench.experiment import Experiment
-from workbench.views.contents import Chart
-from workbench.views.view import View, agent_of
+from workbench.views.view import Chart, View, counted
 
 METRICS = {  # column: title, meaning, what healthy looks like
     "score": ("Score", "A training game's unclipped return.", "rises, once the model is good."),
@@ -46,25 +45,21 @@ METRICS = {  # column: title, meaning, what healthy looks like
 }
 
 
-def curves(exp: Experiment, names: Sequence[str] | None = None) -> View:
+@checked
+def curves(exp: Experiment, names: Any = None) -> View:
     """The columns `names` of `exp.metrics` against steps; by default all. `loss/obs` is the sum over the keys."""
-    agent_of(exp)
     table = exp.metrics
-    table["loss/obs"] = table.filter(like="loss/obs/").sum(axis=1, min_count=1)
+    if len((of_keys := table.filter(like="loss/obs/")).columns):
+        table["loss/obs"] = of_keys.sum(axis=1, min_count=1)
     known = [name for name in dict.fromkeys([*METRICS, *table]) if name not in ("relative_error", "step", "update")]
-    names = shown_metrics(exp) if names is None else names
+    if names is None:
+        names = [name for name in known if name in table and name != "seconds" and name not in of_keys]
     check_names("metric", names := [names] if isinstance(names, str) else names, known)
-    return View(title=f"{exp.steps:,} steps, {exp.updates:,} updates", charts=[curve(table, name) for name in names])
+    return View(title=totals(exp), charts=[curve(table, name) for name in names])
 
 
-def shown_metrics(exp: Experiment) -> list[str]:
-    """Those of `METRICS` that this run has or will have, then those of its own parts."""
-    logged = list(exp.metrics)
-    absent = {"loss/dyn", "loss/rep"} - set(logged) if "dynamics" in exp.agent.own else set()
-    absent |= {"loss/rep"} if exp.settings.model == "grid" else set()
-    absent |= set() if exp.settings.eval_every else {"eval/score"} - set(logged)
-    hidden = {"relative_error", "step", "update", "seconds", *absent}
-    return [name for name in dict.fromkeys([*METRICS, *logged]) if name not in hidden and "loss/obs/" not in name]
+def totals(exp: Experiment) -> str:
+    return f"{counted(exp.steps, 'step')}, {counted(exp.updates, 'update')}"
 
 
 def curve(table: pd.DataFrame, name: str) -> Chart:

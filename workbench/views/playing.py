@@ -1,26 +1,97 @@
-"""One stream of actions that drives both the real environment and the model's dream of it."""
+"""The agent's own game with what it thinks, and a game that runs beside the model's dream of it."""
 
 import collections
+import contextlib
 import copy
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 
 from workbench import inference
-from workbench.checks import check_names, whole
+from workbench.checks import Count, Index, checked
 from workbench.data.episode import Episode, stack, take
 from workbench.data.masks import legal_actions
 from workbench.experiment import Experiment
-from workbench.models.agent import clipped
-from workbench.models.observations import Packed
-from workbench.models.rng import Rng
-from workbench.models.rssm import State
-from workbench.views.comparing import side_by_side
+from workbench.models.distributions import Categorical
+from workbench.views.comparing import require, side_by_side
 from workbench.views.controls import Controls
-from workbench.views.view import View, agent_of
+from workbench.views.dreaming import predicted_rewards
+from workbench.views.view import Bars, Chart, View, counted
 
-KEPT = 200  # steps that `view` can show
+MAX_SHOWN = 200  # steps that `Play.view` can show
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Watch(View):
+    episode: Episode
+    policy: dict[str, np.ndarray]  # by control: (n + 1, choices) probabilities, or (n + 1, 2) means and deviations
+    values: np.ndarray  # (n + 1,)
+    rewards: np.ndarray  # (n,): as predicted, beside `episode.rewards`
+
+
+@checked
+def watch(exp: Experiment, steps: Count = 300, seed: Index = 0) -> Watch:
+    """Play the episode of `exp.record(steps, seed)`, and keep what the agent thought at each step."""
+    require(exp, "decoder", "actor", "critic")
+    agent, player, controls, states, masks = exp.agent, exp.policy(seed), Controls(exp), [], []
+
+    def act(observation: Any, info: Any) -> Any:
+        action, legal = player(observation, info), legal_actions(agent.actions, observation, info)
+        masks.append(np.ones(agent.actions.width, bool) if legal is None else legal)
+        states.append(player.state)
+        return action
+
+    with contextlib.closing(exp.make_env()) as env:
+        episode = inference.record(act, env, steps, seed)
+    act(take(agent.observations.space, episode.observations, -1), {})
+    time = np.arange(len(states))
+    with inference.looking(agent, seed) as model:
+        features = torch.cat([model.rssm.features(state) for state in states])
+        values, rewards = model.critic(features).mean().numpy(force=True), predicted_rewards(model, features[1:])
+        heads = model.policy(features, torch.from_numpy(np.array(masks))).parts
+        drawn = inference.decode(model, features, episode.observations, time)
+        paid = {"real": np.append(np.nan, episode.rewards), "predicted": np.append(np.nan, rewards)}
+        charts = [
+            Chart("Value", time, {"value": values}, note="The discounted reward that the agent expects from here on."),
+            Chart("Reward", time, paid, note="As the model reads it from each step's state."),
+        ]
+        if model.extra_reward is not None:
+            bonus = model.extra_reward(features[:-1], inference.action_vectors(model, episode.actions, len(episode)))
+            note = "What your extra_reward adds, in imagination, for each action taken."
+            charts.append(Chart("Extra reward", time, {"extra": np.append(bonus.numpy(force=True), np.nan)}, note=note))
+
+    pairs = [
+        [h.log_probs.exp()] * 2 if isinstance(h, Categorical) else [h.distribution.mean, h.distribution.stddev]
+        for h in heads
+    ]
+    centres, spreads = (controls.split(torch.cat(side, -1).numpy(force=True)) for side in zip(*pairs, strict=True))
+    policy, bars, taken = {}, [], controls.settings(episode.actions)
+    for control, centre, spread, chosen in zip(controls, centres, spreads, taken.T, strict=True):
+        if control.choices:
+            policy[control.name] = centre
+            bars.append(Bars(f"Probability of each {control.name}", control.choices, centre))
+        else:
+            half = (control.high - control.low) / 2
+            mean, deviation = control.low + (centre[:, 0] + 1) * half, spread[:, 0] * half
+            policy[control.name] = np.stack([mean, deviation], -1)
+            lines, note = {"taken": np.append(chosen, np.nan), "mean": mean}, "Thin lines: one deviation each way."
+            charts.append(Chart(control.name, time, lines, note=note, faint=[mean - deviation, mean + deviation]))
+
+    doing = [f"takes {controls.label(settings)}" for settings in taken] + ["the end"]
+    outcome = f"return {episode.rewards.sum():.4g} in {counted(len(episode), 'step')}"
+    return Watch(
+        title=f"The agent after {counted(exp.updates, 'update')}: {outcome}",
+        captions=[f"Step {step}: value {values[step]:.3g}, {doing[step]}" for step in time],
+        charts=charts,
+        bars=bars,
+        episode=episode,
+        policy=policy,
+        values=values,
+        rewards=rewards,
+        **side_by_side(exp, time, {"Real": episode.observations, "Reconstructed": drawn}),
+    )
 
 
 class Play:
@@ -30,37 +101,39 @@ class Play:
     """
 
     ahead: int  # steps since the dream last saw the game
-    _seen: State
-    _dreamt: State
+    _dream: Any  # its state
 
-    def __init__(self, exp: Experiment, seed: int = 0, sync_every: int | None = None) -> None:
-        self._agent, self._seed = agent_of(exp), whole("seed", seed, 0)
-        self.sync_every = None if sync_every is None else whole("sync_every", sync_every, 1)
-        self.controls, self._rng = Controls(exp), Rng(self._seed, self._agent.device)
+    @checked
+    def __init__(self, exp: Experiment, seed: Index = 0, sync_every: Count | None = None) -> None:
+        require(exp, "decoder")
+        self.experiment, self.sync_every, self.controls, self.closed = exp, sync_every, Controls(exp), False
+        self._seed, self._random = seed, np.random.default_rng(seed)
+        self._observer = exp.policy(seed)  # its state is what the model makes of the real game
         self._finished: list[Episode] = []
         self._steps: list[tuple[Any, Any, float]] = []  # an observation, and the action and reward that led to it
-        self._shown: collections.deque[tuple[Any, Any, str]] = collections.deque(maxlen=KEPT)
-        self.closed, self._env = False, exp.make_env()
-        try:
+        self._shown: collections.deque[tuple[Any, Any, str]] = collections.deque(maxlen=MAX_SHOWN)
+        with contextlib.ExitStack() as on_error:
+            self._env = on_error.enter_context(contextlib.closing(exp.make_env()))
             self.reset()
-        except BaseException:
-            self.close()
-            raise
+            on_error.pop_all()
 
     @property
     def episodes(self) -> list[Episode]:
         """What really happened, one `Episode` each, the one under way last."""
-        return self._finished + self._current()
+        if len(self._steps) < 2:
+            return list(self._finished)
+        observations, actions, rewards = map(list, zip(*self._steps, strict=True))
+        arrays = stack(self._env.observation_space, observations), stack(self._env.action_space, actions[1:])
+        return [*self._finished, Episode(*arrays, np.array(rewards[1:]), self._terminated)]
 
     def reset(self) -> None:
         """Begin a new episode."""
         self._check_open()
         observation, self._info = self._env.reset(seed=None if self._steps else self._seed)
-        self._finished += self._current()
-        self._steps, self._terminated, self.over = [], False, False
-        self._scores = np.zeros(2)
+        self._finished, self._steps, self._returns = self.episodes, [], np.zeros(2)
+        self._terminated = self.over = False
         self._shown.clear()
-        self._observe(observation, None, torch.zeros(1, self._agent.actions.width, device=self._agent.device), 0.0)
+        self._see(observation, None, 0.0)
         self.sync()
 
     def step(self, action: Any) -> None:
@@ -68,41 +141,43 @@ class Play:
         self._check_open()
         if self.over:
             raise RuntimeError("This episode is over. Call reset() to begin another.")
-        agent = self._agent
-        vector = inference.inside(agent, inference.action_vectors(agent, stack(agent.actions.space, [action]), 1))
+        agent = self.experiment.agent
+        vector = inference.planned(agent, stack(agent.actions.space, [action]), 1)[1]
         action = agent.actions.to_env(vector[0].numpy(force=True))
         observation, reward, terminated, truncated, self._info = self._env.step(copy.deepcopy(action))
         self._terminated, self.over = bool(terminated), bool(terminated or truncated)
-        self._observe(observation, action, vector, np.asarray(reward).item())
-        with inference.looking(agent, self._rng) as model:
-            self._dreamt, self.ahead = model.rssm.imagine(dict(self._dreamt), clipped(vector)), self.ahead + 1
-            self._scores += self._steps[-1][2], model.reward(model.rssm.features(self._dreamt)).mean().item()
+        self._see(observation, action, reward := np.asarray(reward).item())
+        with self._looking() as model:
+            self._dream, self.ahead = model.rssm.imagine(dict(self._dream), vector.clamp(-1, 1)), self.ahead + 1
+            self._returns += reward, predicted_rewards(model, model.rssm.features(self._dream)).item()
         if self.sync_every is not None and self.ahead >= self.sync_every:
-            self._dreamt, self.ahead = self._seen, 0
-        self._show()
+            self._dream, self.ahead = self._observer.state, 0
+        self._draw()
 
-    def agent_action(self, sees: str = "game") -> Any:
+    @checked
+    def agent_action(self, sees: Literal["game", "dream"] = "game") -> Any:
         """The action that the agent samples now, from the real "game" or from the "dream" alone."""
-        check_names("thing to see", [sees], ("game", "dream"))
-        state = self._seen if sees == "game" else self._dreamt
-        legal = legal_actions(self._agent.actions, self.real, self._info)  # the action goes to the real game too
-        with inference.looking(self._agent, self._rng) as model:
-            policy = model.policy(model.rssm.features(state), None if legal is None else torch.from_numpy(legal)[None])
+        require(self.experiment, "actor")
+        with self._looking() as model:
+            legal = legal_actions(model.actions, self.real, self._info)  # the action goes to the real game too
+            features = model.rssm.features(self._observer.state if sees == "game" else self._dream)
+            policy = model.policy(features, None if legal is None else torch.from_numpy(legal)[None])
             return model.actions.to_env(policy.sample()[0].numpy(force=True))
 
     def sync(self) -> None:
         """Bring the dream back to what the model makes of the real game."""
-        self._dreamt, self.ahead = self._seen, 0
+        self._dream, self.ahead = self._observer.state, 0
         if self._shown:
             self._shown.pop()
-        self._show()
+        self._draw()
 
-    def view(self, steps: int = KEPT) -> View:
+    @checked
+    def view(self, steps: Count = MAX_SHOWN) -> View:
         """The last `steps` of this episode, real beside dreamed."""
-        real, dreamed, captions = zip(*list(self._shown)[-whole("steps", steps, 1) :], strict=True)
-        space, end = self._agent.observations.space, len(self._steps)
+        real, dreamed, captions = zip(*list(self._shown)[-steps:], strict=True)
+        space, end = self._env.observation_space, len(self._steps)
         rows = {"Real": stack(space, list(real)), "Dream": stack(space, list(dreamed))}
-        fields = side_by_side(self._agent, np.arange(end - len(real), end), rows, "Error")
+        fields = side_by_side(self.experiment, np.arange(end - len(real), end), rows, "Error")
         return View(title="The game and the dream, under the same actions", captions=captions, **fields)
 
     def close(self) -> None:
@@ -121,35 +196,23 @@ class Play:
         if self.closed:
             raise RuntimeError("This game is closed. Make a new Play.")
 
-    def _observe(self, observation: Any, action: Any, vector: torch.Tensor, reward: float) -> None:
-        agent, self.real = self._agent, copy.deepcopy(observation)
-        is_first = torch.tensor([not self._steps], device=agent.device)
-        self._steps.append((self.real, action, reward))
-        packed = Packed({name: x[None] for name, x in agent.observations.pack(observation, batch=()).items()})
-        with inference.looking(agent, self._rng) as model:
-            before = model.initial(1) if action is None else self._seen
-            self._seen, _ = model.step(before, vector, model.encoder(packed), is_first)
+    def _looking(self) -> contextlib.AbstractContextManager[Any]:
+        return inference.looking(self.experiment.agent, int(self._random.integers(2**31)))
 
-    def _show(self) -> None:
-        space, action = self._agent.observations.space, self._steps[-1][1]
-        with inference.looking(self._agent, self._seed) as model:
-            features = model.rssm.features(self._dreamt)
-            decoded = inference.decode(model, features, stack(space, [self.real]), np.arange(1))
+    def _see(self, observation: Any, action: Any, reward: float) -> None:
+        self.real = copy.deepcopy(observation)
+        self._steps.append((self.real, action, reward))
+        self._observer.observe(observation, action)
+
+    def _draw(self) -> None:
+        space, action = self._env.observation_space, self._steps[-1][1]
+        with inference.looking(self.experiment.agent, self._seed) as model:
+            decoded = inference.decode(model, model.rssm.features(self._dream), stack(space, [self.real]), np.arange(1))
         self.dreamed = take(space, decoded, 0)
         facts = [
-            f"Step {len(self._steps) - 1}" + (", the last" if self.over else ""),
+            f"Step {len(self._steps) - 1}" + (" · game over" if self.over else ""),
             f"dreaming for {self.ahead}" if self.ahead else "in sync",
-            "return {:.4g}, dreamed {:.1f}".format(*self._scores),
+            "return {:.4g}, dreamed {:.1f}".format(*self._returns),
             *([] if action is None else [f"action {self.controls.label(self.controls.settings(action).tolist())}"]),
         ]
         self._shown.append((self.real, self.dreamed, " · ".join(facts)))
-
-    def _current(self) -> list[Episode]:
-        if len(self._steps) < 2:
-            return []
-        observations, actions, rewards = map(list, zip(*self._steps, strict=True))
-        arrays = (
-            stack(self._env.observation_space, observations),
-            stack(self._env.action_space, actions[1:]),
-        )
-        return [Episode(*arrays, np.array(rewards[1:]), self._terminated)]

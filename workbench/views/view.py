@@ -1,44 +1,91 @@
-"""The base of every view: its figure and its export."""
+"""What a view holds, and the renderer of every saved picture. Figures are laid out by hand, which is quick to draw."""
 
 import io
+import math
 import os
-from dataclasses import dataclass
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated, Any, NamedTuple
 
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from PIL import Image
+from pydantic import Field
 
-from workbench.checks import checked_number
-from workbench.data.episode import Episode, checked_episode
-from workbench.experiment import Experiment
-from workbench.models.agent import Agent
-from workbench.views import figures
-from workbench.views.contents import Contents
+from workbench.checks import Positive, checked
+
+COLOURS = ("#2f86d6", "#e8821e")  # readable on light and dark backgrounds
+MAX_POINTS, MAX_TRACES = 400, 4
+STRIP_OBSERVED, STRIP_DREAMED = 2, 8  # the columns of a film strip
+_WIDTH, _MARGIN, _LINE, _FRAME, _STRIP_FRAME, _CHART_WIDTH, _CHART_HEIGHT = 10.0, 0.15, 0.19, 1.8, 0.86, 2.42, 2.1
+_TEXT: dict[str, Any] = {"fontsize": 9, "parse_math": False}  # names from environments stay text
+
+
+class Chart(NamedTuple):
+    title: str
+    x: np.ndarray
+    lines: Mapping[str, np.ndarray]
+    x_label: str = "step"
+    note: str = ""  # how to read it
+    faint: Sequence[np.ndarray] = ()  # more lines like the last, drawn thinly
+    start: int | None = None  # where observation ends
+
+
+class Bars(NamedTuple):
+    title: str
+    labels: Sequence[str]
+    values: np.ndarray  # (time, labels)
+    top: float = 1.0
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
-class View(Contents):
-    """What every view offers: it draws itself, and exports as PNG or GIF."""
+class View:
+    """Pictures and charts over `steps`. Videos, bars and captions have one entry for each step."""
+
+    title: str
+    text: Sequence[str] = ()  # lines under the title
+    steps: np.ndarray = field(default_factory=lambda: np.arange(1))
+    captions: Sequence[str] = ()
+    videos: dict[str, np.ndarray] = field(default_factory=dict)  # uint8 (time, height, width), or with RGB last
+    traces: list[Chart] = field(default_factory=list)  # one for each number in the observation
+    charts: list[Chart] = field(default_factory=list)
+    bars: list[Bars] = field(default_factory=list)
+    start: int | None = None  # of a dream: the last step that was observed
+
+    def index(self, step: int | None) -> int:
+        """The position of `step` in the arrays. None is the middle step."""
+        first, last = int(self.steps[0]), int(self.steps[-1])
+        return len(self.steps) // 2 if step is None else between("step", step, first, last) - first
+
+    def strip(self) -> tuple[list[int], list[int]]:
+        """The indices that a dream's film strip shows: the last observed, and some of the dreamed."""
+        last, end = self.index(self.start), len(self.steps) - 1
+        dreamed = np.linspace(last + 1, end, min(STRIP_DREAMED, end - last)).round().astype(int)
+        return list(range(last + 1))[-STRIP_OBSERVED:], dreamed.tolist()
 
     def figure(self, step: int | None = None) -> Figure:
         """The view at `step`. Without one, a dream is a film strip and any other view shows its middle step."""
-        if step is None and self.start is not None:
-            return figures.draw(self, None)[0]
-        return figures.draw(self, len(self.steps) // 2 if step is None else self.index(step))[0]
+        return _Drawing(self, step).figure
 
-    def export(self, path: str | os.PathLike[str], step: int | None = None, fps: float = 10) -> Path:
+    def png(self, step: int | None = None) -> bytes:
+        return to_png(self.figure(step))
+
+    @checked
+    def export(
+        self, path: str | os.PathLike, step: int | None = None, fps: Annotated[Positive, Field(ge=0.1, le=50)] = 10
+    ) -> Path:
         """Write `figure(step)` to a .png file, or every step to a .gif."""
         path = Path(path).expanduser()
         if (kind := path.suffix.lower()) not in (".png", ".gif"):
             raise ValueError(f"Cannot export {path.name!r}. End its name with .png or .gif.")
-        data = self.png(step) if kind == ".png" else figures.gif(self, checked_number("fps", fps, float, (0.1, 50)))
+        data = self.png(step) if kind == ".png" else _Drawing(self, self.steps[0]).gif(fps)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(data)
         return path
-
-    def png(self, step: int | None = None) -> bytes:
-        buffer = io.BytesIO()
-        self.figure(step).savefig(buffer, format="png", metadata={"Software": None})
-        return buffer.getvalue()
 
     def __repr__(self) -> str:
         return f"<{self.title}>"
@@ -47,10 +94,150 @@ class View(Contents):
         return self.png()
 
 
-def agent_of(exp: Experiment, *episodes: Episode) -> Agent:
-    """The experiment's agent, once the arguments that views share have been checked."""
-    if not isinstance(exp, Experiment):
-        raise TypeError(f"Expected an Experiment, such as a panel's .experiment, not {type(exp).__name__}.")
-    for episode in episodes:
-        checked_episode(episode)
-    return exp.agent
+def between(name: str, value: int, low: int, high: int) -> int:
+    if value not in range(low, high + 1):
+        raise ValueError(f"{name} must be between {low} and {high}, not {value!r}.")
+    return int(value)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def thinned(values: np.ndarray) -> np.ndarray:
+    """Means of neighbouring values, where there are more than a chart can show."""
+    edges = np.arange(0, len(values), max(1, math.ceil(len(values) / MAX_POINTS)))
+    return np.add.reduceat(values.astype(np.float64), edges) / np.diff([*edges, len(values)]) if len(values) else values
+
+
+def to_png(*parts: Figure | np.ndarray) -> bytes:
+    """Figures or uint8 frames of one width, from the top down."""
+    pixels = [np.asarray(x) if isinstance(x, np.ndarray) else _rendered(x) for x in parts]
+    Image.fromarray(np.concatenate(pixels)).save(buffer := io.BytesIO(), format="png")
+    return buffer.getvalue()
+
+
+def _rendered(figure: Figure) -> np.ndarray:
+    (canvas := FigureCanvasAgg(figure)).draw()
+    return np.asarray(canvas.buffer_rgba())[..., :3]
+
+
+class _Drawing:
+    """A view's figure. Positions are in inches from the top left."""
+
+    def __init__(self, view: View, step: int | None) -> None:
+        self.view, is_strip = view, step is None and view.start is not None
+        text = [wrapped for line in view.text for wrapped in textwrap.wrap(line, 135, subsequent_indent="    ")]
+        charts, top = view.traces[:MAX_TRACES] + view.charts, 0.6 + _LINE * len(text)
+        frames = math.ceil(len(view.videos) / 5) * (_FRAME + 0.3)
+        if is_strip and view.videos:
+            frames = len(view.videos) * (_STRIP_FRAME + 0.04) + 0.45
+        self.charts_top = top + frames
+        self.height = self.charts_top + math.ceil((len(charts) + 2 * len(view.bars)) / 4) * _CHART_HEIGHT
+        self.figure = Figure((_WIDTH, self.height), dpi=90)
+        self._write(0.25, view.title).set_fontsize(11)
+        for number, line in enumerate(text):
+            self._write(0.48 + _LINE * number, line)
+        self.caption = self._write(top - 0.12, "")
+        self.images = self._strip(top + 0.3) if is_strip else self._frames(top + 0.25)
+        self.bars = [self._bars(2 * number, bars) for number, bars in enumerate(view.bars)]
+        self.cursors = []
+        for number, chart in enumerate(charts, 2 * len(view.bars)):
+            axes = self._chart(number, chart)
+            if not is_strip and len(view.steps) > 1 and np.array_equal(chart.x, view.steps):
+                self.cursors.append(axes.axvline(view.steps[0], color="#333", linewidth=0.8))
+        if not is_strip:
+            self.move(view.index(step))
+
+    def move(self, index: int) -> list[Any]:
+        """Show another step, and give the artists that depend on it."""
+        self.caption.set_text(self.view.captions[index] if self.view.captions else "")
+        for image, video in zip(self.images, self.view.videos.values(), strict=True):
+            image.set_data(video[index])
+        for patches, bars in zip(self.bars, self.view.bars, strict=True):
+            for patch, value in zip(patches, bars.values[index], strict=True):
+                patch.set_height(value)
+        for cursor in self.cursors:
+            cursor.set_xdata([self.view.steps[index]] * 2)
+        return [self.caption, *self.cursors, *self.images, *(patch for patches in self.bars for patch in patches)]
+
+    def gif(self, fps: float) -> bytes:
+        """Every step. What stays the same is drawn once."""
+        canvas: Any = FigureCanvasAgg(self.figure)
+        for artist in self.move(0):
+            artist.set_visible(False)
+        canvas.draw()
+        still = canvas.copy_from_bbox(self.figure.bbox)
+
+        def page(index: int) -> Image.Image:
+            canvas.restore_region(still)
+            for artist in self.move(index):
+                artist.set_visible(True)
+                self.figure.draw_artist(artist)
+            return Image.fromarray(np.asarray(canvas.buffer_rgba())[..., :3]).quantize(method=Image.Quantize.FASTOCTREE)
+
+        buffer, pages = io.BytesIO(), map(page, range(len(self.view.steps)))
+        next(pages).save(buffer, format="gif", save_all=True, append_images=pages, duration=1000 / fps, loop=0)
+        return buffer.getvalue()
+
+    def _write(self, top: float, text: str) -> Any:
+        return self.figure.text(_MARGIN / _WIDTH, 1 - top / self.height, text, **_TEXT)
+
+    def _axes(self, left: float, top: float, width: float, height: float, title: str) -> Axes:
+        box = left / _WIDTH, 1 - (top + height) / self.height, width / _WIDTH, height / self.height
+        (axes := self.figure.add_axes(box)).set_title(title, loc="left", **_TEXT)
+        return axes
+
+    def _picture(self, left: float, top: float, side: float, title: str, frame: np.ndarray) -> Any:
+        (axes := self._axes(left, top, side, side, title)).set_axis_off()
+        sharp = len(frame) <= side * self.figure.dpi  # shrinking with sharp pixels would drop thin sprites
+        return axes.imshow(frame, interpolation="nearest" if sharp else "antialiased", cmap="gray", vmin=0, vmax=255)
+
+    def _frames(self, top: float) -> list[Any]:
+        return [
+            self._picture(_MARGIN + i % 5 * (_FRAME + 0.15), top + i // 5 * (_FRAME + 0.3), _FRAME, label, video[0])
+            for i, (label, video) in enumerate(self.view.videos.items())
+        ]
+
+    def _strip(self, top: float) -> list[Any]:
+        """A row for each video. Nothing in it moves, so it gives no images."""
+        (observed, dreamed), pitch = self.view.strip(), _STRIP_FRAME + 0.03
+        headings = {observed[0]: "Observed", dreamed[0]: "Dreamed"}
+        for row, (label, video) in enumerate(self.view.videos.items()):
+            self._write(top + (row + 0.6) * pitch, label.replace(": ", "\n")).set_fontsize(8)
+            for column, index in enumerate(observed + dreamed):
+                title = "" if row else f"{headings.get(index, '')}\nstep {self.view.steps[index]}"
+                left = 0.9 + column * pitch + 0.1 * (index in dreamed)
+                axes = self._picture(left, top + row * pitch, _STRIP_FRAME, title, video[index]).axes
+                if index == dreamed[0]:
+                    axes.plot([-0.075] * 2, [0, 1], c=COLOURS[1], transform=axes.transAxes, clip_on=False)
+        return []
+
+    def _chart_axes(self, number: int, title: str, span: int = 1) -> Axes:
+        left, top = _MARGIN + number % 4 * _CHART_WIDTH, self.charts_top + number // 4 * _CHART_HEIGHT
+        axes = self._axes(left + 0.45, top + 0.25, span * _CHART_WIDTH - 0.6, _CHART_HEIGHT - 0.95, title)
+        axes.tick_params(labelsize=7)
+        axes.yaxis.get_offset_text().set_fontsize(7)
+        axes.locator_params(nbins=4)
+        axes.spines[["top", "right"]].set_visible(False)
+        return axes
+
+    def _bars(self, number: int, bars: Bars) -> Any:
+        axes = self._chart_axes(number, bars.title, span=2)
+        upright = sum(len(label) + 2 for label in bars.labels) > 70  # the letters that fit along the axis
+        axes.set_xticks(range(len(bars.labels)), bars.labels, rotation=90 * upright, parse_math=False)
+        axes.set_ylim(0, bars.top)
+        return axes.bar(range(len(bars.labels)), bars.values[0], color=COLOURS[0])
+
+    def _chart(self, number: int, chart: Chart) -> Axes:
+        axes, x = self._chart_axes(number, chart.title), thinned(chart.x)
+        for (label, y), colour in zip(chart.lines.items(), COLOURS, strict=False):
+            axes.plot(x, thinned(y), color=colour, label=label, linewidth=1.2, marker="." * (len(y) == 1))
+        for y in chart.faint:
+            axes.plot(x, thinned(y), color=COLOURS[len(chart.lines) - 1], linewidth=0.8, alpha=0.4)
+        if chart.start is not None:
+            axes.axvline(chart.start, color="#777", linestyle="--", linewidth=0.8)
+        if len(chart.lines) > 1:
+            axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.28), ncols=2, fontsize=7, frameon=False)
+        axes.set_xlabel(chart.x_label, fontsize=8, labelpad=1)
+        return axes

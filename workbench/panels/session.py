@@ -1,0 +1,223 @@
+"""The state that panels observe: the experiment, the thread that trains it, and where its runs are kept."""
+
+import json
+import re
+import threading
+import time
+import weakref
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import traitlets
+
+from workbench.envs import make_env
+from workbench.experiment import Experiment
+from workbench.models.catalog import ARCHITECTURE_FIELDS
+from workbench.models.observations import Observations
+from workbench.models.parts import PARTS
+from workbench.runs.folder import INDEX, RunFolder
+from workbench.training.settings import PRESETS, UNSAVED
+
+RUNS, COPY = "runs", "copy"
+SECONDS_BETWEEN_SAVES = 20
+
+
+class Worker(traitlets.HasTraits):
+    """Runs `work` on a thread. `work` should return soon after `stopping` is set. Its exception is kept as `error`."""
+
+    running = traitlets.Bool()
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        self.stopping, self._work, self._lock = threading.Event(), work, threading.RLock()
+        self.error: Exception | None = None
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        with self._lock:
+            if not self.running:
+                self.stopping.clear()
+                self.error, self.running = None, True
+                self._thread = threading.Thread(target=self._run, name="workbench-panel", daemon=True)
+                self._thread.start()
+
+    def stop(self) -> None:
+        """Ask the work to stop, and wait until it has."""
+        with self._lock:
+            self.stopping.set()
+            if self._thread is not None:
+                self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            self._work()
+        except Exception as error:
+            self.error = error
+        finally:
+            self.running = False
+
+
+class Session(Worker):
+    """An experiment and its training. Runs are kept in `folder` as `<environment>/<preset>-<number>`."""
+
+    revision = traitlets.Int()  # rises when another run is opened, and when training has changed this one
+    elapsed = traitlets.Float()  # the seconds trained since Start, set about once a second
+    opening = traitlets.Bool()
+
+    def __init__(self, experiment: Experiment | None = None) -> None:
+        super().__init__(self._train)
+        self.seconds, self.env, self.preset, self.presets = 180.0, "", "", list[str]()
+        self.folder: Path | None = None
+        self.options: dict[str, Any] = {}
+        self.opened: dict[tuple[str, str], Experiment] = {}  # by environment and preset, with the latest last
+        self.copies = weakref.WeakKeyDictionary[Experiment, Path]()  # of experiments that have no folder
+        self._current: Any = experiment  # or the error that kept it from opening
+        self._totals = 0, 0
+
+    @property
+    def experiment(self) -> Experiment:
+        if isinstance(self._current, Exception):
+            raise self._current
+        return self._current
+
+    def configure(self, folder: Path | None, options: dict[str, Any], experiment: Experiment | None) -> None:
+        """With no `experiment`, `open` comes next."""
+        if (folder, options) != (self.folder, self.options):
+            self.opened.clear()
+            self.copies.clear()
+        self.folder, self.options, self._current, self.env = folder, options, experiment, ""
+        if experiment is not None:
+            self.announce()
+
+    def open(self, env: str, preset: str = "", afresh: bool = False) -> None:
+        """Stop, and move to the run of `env` and `preset`: by default, of the preset that it had last."""
+        with self._lock:
+            self.stop()
+            self._open(env, preset, afresh)
+
+    def announce(self, always: bool = True) -> None:
+        """Tell the observers. Unless `always`, only if something else has trained the experiment."""
+        totals = (self._current.steps, self._current.updates) if isinstance(self._current, Experiment) else (0, 0)
+        if always or (totals != self._totals and not self.running):
+            self._totals = totals
+            self.revision += 1
+
+    def _open(self, env: str, preset: str, afresh: bool = False) -> None:
+        self.env, self.preset, self.error, self.opening = env, preset, None, True
+        try:
+            if not preset:
+                self.presets = []  # in case the next line fails
+                self.presets = presets_for(env, self.options)
+                used = [name for other, name in reversed(self.opened) if other == env]
+                self.preset = used[0] if used else max(self.presets, key=lambda name: saved_at(self._latest(name)))
+            if (exp := self.opened.get(key := (env, self.preset))) is not None and (afresh or exp.is_behind):
+                if exp.steps and not exp.is_behind:
+                    exp.save()  # in case its last save failed
+                self.opened.pop(key).close()
+            self._current = self.opened[key] = self.opened.pop(key) if key in self.opened else self._make(afresh)
+        except Exception as error:
+            self._current = error
+        finally:
+            self.opening = False
+        self.announce()
+
+    def _make(self, afresh: bool) -> Experiment:
+        path, seed = self._latest(self.preset, afresh), 0
+        if path is not None:  # each new run has the next seed
+            seed = RunFolder(path).index["settings"]["seed"] if saved_at(path) else int(path.name.split("-")[-1]) - 1
+        return Experiment(self.env, **{"seed": seed, **self.options, "preset": self.preset, "folder": path})
+
+    def _latest(self, preset: str, afresh: bool = False) -> Path | None:
+        """The folder with the highest number, or the next. Other options make another run, so they are in the name."""
+        if self.folder is None:
+            return None
+        given = {name: value for name, value in self.options.items() if name not in ("preset", *UNSAVED)}
+        text = json.dumps(given, sort_keys=True, default=lambda x: getattr(x, "__name__", callable(x) or str(x)))
+        stem = f"{preset}-{zlib.crc32(text.encode()):08x}" if given else preset
+        path = numbered(self.folder, self.env, stem, afresh)
+        index = {} if afresh or path.exists() else RunFolder(self.folder).index
+        is_this_run = index and (index["env"]["name"], preset_of(index)) == (self.env, preset)
+        return self.folder if is_this_run else path
+
+    def _train(self) -> None:
+        if self.env and (isinstance(self._current, Exception) or self._current.is_behind):
+            self._open(self.env, self.preset)
+        exp, started = self.experiment, time.monotonic()
+        save = paced(self._save, every=SECONDS_BETWEEN_SAVES, share=0.01)
+
+        def after_each_step() -> None:
+            if self.stopping.is_set():
+                exp.stop(wait=False)
+            elif (elapsed := time.monotonic() - started) >= self.elapsed + 1:
+                save()
+                self.elapsed = elapsed
+
+        try:
+            self.elapsed = 0
+            exp.train(seconds=self.seconds, progress=False, advise=False, callback=after_each_step)
+        finally:
+            if exp.folder is None:  # else `train` has saved
+                self._save()
+            self.announce()
+
+    def _save(self) -> None:
+        if (exp := self.experiment).folder is not None:
+            exp.save()
+        elif self.folder is not None and exp.steps:
+            path = self.copies.get(exp) or numbered(self.folder, exp.title.removeprefix("Experiment on "), COPY, True)
+            exp.save(path)
+            self.copies[exp] = path
+
+
+def presets_for(env: str, options: dict[str, Any]) -> list[str]:
+    """The Model menu, best first: the first preset of each model. All but DreamerV3 need images."""
+    if "preset" in options:
+        return [options["preset"]]
+    models = [preset.get("model") for preset in PRESETS.values()]
+    dreamer, *others = (list(PRESETS)[models.index(model)] for model in dict.fromkeys(models))
+    pixels = {"pixels": True} if options.get("pixels") else {}
+    with make_env(env, **{**(options.get("env_options") or {}), **pixels}) as made:
+        if not Observations(made.observation_space, options.get("key_kinds") or {}).images:
+            return [dreamer]
+    describes_networks = options.keys() & {"size", *ARCHITECTURE_FIELDS, *PARTS}
+    return [dreamer, *others] if describes_networks else [*others, dreamer]
+
+
+def preset_label(name: str) -> str:
+    return f"{name} ({'not ' if 'model' in PRESETS.get(name, {}) else ''}DreamerV3)"
+
+
+def preset_of(index: dict[str, Any]) -> str:
+    """Of a saved run. One that does not say is taken to have the default."""
+    return str((index.get("call") or {}).get("preset", next(iter(PRESETS))))
+
+
+def numbered(root: Path, env: str, stem: str, new: bool) -> Path:
+    """`root/env/stem-<number>`, with the highest number so far, or a `new` one."""
+    parent, stem = root / folder_name(env), folder_name(stem)
+    endings = [path.name.removeprefix(f"{stem}-") for path in parent.glob(f"{stem}-*")]
+    highest = max((int(ending) for ending in endings if ending.isdecimal()), default=0)
+    return parent / f"{stem}-{max(1, highest + new)}"
+
+
+def folder_name(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", str(name))[:80].strip(".-") or "unnamed"
+
+
+def saved_at(path: Path | None) -> float:
+    """0 where there is no run."""
+    return (path / INDEX).stat().st_mtime if path is not None and (path / INDEX).exists() else 0.0
+
+
+def paced(job: Callable[[], object], every: float, share: float) -> Callable[[], None]:
+    """`job`, skipped unless `every` seconds have passed and it stays within its `share` of the time."""
+    due = time.monotonic() + every
+
+    def run() -> None:
+        nonlocal due
+        if (started := time.monotonic()) >= due:
+            job()
+            due = started + max(every, (time.monotonic() - started) / share)
+
+    return run
