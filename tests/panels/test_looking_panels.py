@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from ipywidgets.widgets import widget, widget_link
 
+import workbench as wb
 from tests.common import TINY, nested_pendulum, same_weights, tiny, trained
+from tests.panels.lab import ROOT
 from tests.panels.widgets import control, find, text, wait_for
 from workbench import panels
 from workbench.panels import play
@@ -129,7 +131,7 @@ def test_a_closed_panel_leaves_no_link_that_would_break_a_reload(kind):
 
 
 def test_cells_are_edited_in_the_order_of_the_clicks():
-    panel = panels.CellsPanel(tiny(nested_pendulum, preset="grid", size="grid"), steps=10)
+    panel = panels.CellsPanel(trained(nested_pendulum, preset="grid", size="grid"), steps=10)
     (tool,), (board,) = find(panel, widgets.ToggleButtons), find(panel, widgets.GridBox)
     erased = panel.view.edit(5, erase=[(0, 0)], steps=40).observations["picture"]
     tool.value = "Copy"
@@ -145,6 +147,13 @@ def test_play_pauses_when_the_game_ends():
     control(panel, "Play").click()
     wait_for(panel.worker)
     assert "Step 3 · game over" in text(panel) and len(panel.episodes) == 1
+
+
+def test_the_dream_of_a_second_game_of_pong_has_a_paddle():
+    panel = panels.PlayPanel(wb.Experiment.load(ROOT / "notebooks/pong", replay=False))
+    for button in "New game", *["Step"] * 5:
+        control(panel, button).click()
+    assert panel.play.dreamed[28:36, 55:58, 1].max() > 150  # green
 
 
 def test_a_game_that_no_browser_paints_waits_and_then_pauses(monkeypatch):

@@ -10,6 +10,10 @@ def test_the_spaces_notebook_in_jupyterlab(lab):
     expect(page.locator(".wb-panel")).to_have_count(3)
     environment, own, dicts = page.locator(".wb-panel").all()
 
+    lab.pick("taxxi")
+    expect(environment.locator(".wb-error")).to_contain_text("Taxi")
+    lab.pick("Blackjack-v1")  # which it is on already
+    expect(environment.locator(".wb-error")).to_have_count(0)
     lab.pick("cartpole")
     expect(environment).to_contain_text("shape (4,), float32")
     environment.get_by_role("button", name="Actions").click()

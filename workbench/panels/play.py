@@ -122,6 +122,8 @@ class PlayPanel(Panel):
             play.step(play.controls.actions(play.controls.pressed(keys, resting)))
         else:
             play.step(play.agent_action(player))
+        if self.stage.step == 0:  # a game's very first frame may be unlike all others, as in Pong
+            play.sync()
 
     def _draw(self) -> None:
         view = self.play.view(TRACED_STEPS if self.play.experiment.agent.observations.vectors else 1)

@@ -1,5 +1,6 @@
 """The state that panels observe: the experiment, the thread that trains it, and where its runs are kept."""
 
+import contextvars
 import json
 import re
 import threading
@@ -33,13 +34,17 @@ class Worker(traitlets.HasTraits):
         self.stopping, self._work, self._lock = threading.Event(), work, threading.RLock()
         self.error: Exception | None = None
         self._thread: threading.Thread | None = None
+        # The thread speaks for the cell that made it. Else its widgets would answer to a page that may be reloaded.
+        self._context = contextvars.copy_context()
 
     def start(self) -> None:
         with self._lock:
             if not self.running:
                 self.stopping.clear()
                 self.error, self.running = None, True
-                self._thread = threading.Thread(target=self._run, name="workbench-panel", daemon=True)
+                self._thread = threading.Thread(
+                    None, self._context.copy().run, "workbench-panel", [self._run], daemon=True
+                )
                 self._thread.start()
 
     def stop(self) -> None:
