@@ -75,7 +75,10 @@ def test_a_closed_picker_keeps_its_value(picker):
 
 
 def test_a_failing_listener_shows_but_does_not_undo_the_choice(picker):
+    heard = []
     picker.on_change(int)
+    picker.choice.observe(heard.append)  # as a training panel does
     picker.value = "pendulum"
+    assert len(heard) == 1
     assert picker.value == box(picker).value == "Pendulum-v1"
     assert "invalid literal" in picker.error.value

@@ -23,7 +23,11 @@ def test_panels_stay_live_after_a_rerun_and_a_reload(lab):
     play.get_by_role("button", name="Play").click()
     expect(play.locator(".wb-caption")).to_contain_text("dreaming for")
     lab.command("docmanager:save")
-    page.reload()
+    for _ in range(3):  # now and then JupyterLab looks for a cell's widget before it has fetched them from the kernel
+        page.reload()
+        expect(page.locator(".wb-panel").or_(page.get_by_text("model not found"))).to_have_count(len(CELLS))
+        if page.locator(".wb-panel").count() == len(CELLS):
+            break
 
     expect(play.get_by_role("button", name="Play")).to_be_enabled()
     training.get_by_role("button", name="Stop").click()

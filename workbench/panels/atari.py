@@ -97,7 +97,8 @@ class AtariExplorer(Panel):
     def _step(self) -> None:
         agent, env = self._adapter.agent_name, self._adapter.env
         if self._done:
-            self._episode, self._done, self._rewards = self._episode + 1, False, [] if env.game_over else self._rewards
+            self._rewards = [] if env.game_over else self._rewards
+            self._episode, self._done = self._episode + 1, False
             return self._draw(self._adapter.reset()[1])
         _, reward, done, _, info = self._adapter.step({agent: env.action_space.sample()})
         self._rewards.append((info["raw_reward"], reward[agent]))

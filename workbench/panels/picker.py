@@ -82,7 +82,7 @@ class EnvironmentPicker(Panel):
 
     def on_change(self, callback: Callable[[str], object]) -> None:
         """Call `callback(id)` whenever another environment is chosen."""
-        self.choice.observe(lambda change: callback(change.new), "value")
+        self.choice.observe(lambda change: self.attempt(callback, change.new, snapshot=False), "value")
 
 
 def _last_trained(folder: Folder) -> str:
