@@ -12,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 import workbench as wb
 from tests.common import TINY, nested_pendulum, same_weights, tiny, trained
 from tests.panels.widgets import control, text, train_a_little
-from workbench import panels
+from workbench import panels, views
 from workbench.panels import session
 
 SMALL = {name: value for name, value in TINY.items() if name != "size"}  # which leaves the networks to the model
@@ -78,6 +78,16 @@ def test_the_score_is_the_first_curve_or_says_why_there_is_none():
     panel.catch_up()
     titles = re.findall(r"<div>(Score|Relative error|\w+ loss)</div>", text(panel))
     assert titles == ["Score", "Relative error", "Reconstruction loss", "Dynamics loss"] and exp.status() in text(panel)
+
+
+def test_a_model_that_cannot_draw_still_trains_and_shows_its_curves_and_advice(monkeypatch):
+    def refuse(*_):
+        raise ValueError("This model has no decoder.")
+
+    monkeypatch.setattr(views, "reconstruction", refuse)
+    monkeypatch.setattr(exp := tiny(), "advice", lambda: {"odd": "Lower <lr>."})
+    train_a_little(panel := panels.TrainingPanel(exp))
+    assert all(shown in text(panel) for shown in ("has no decoder", "Dynamics loss", "Lower &lt;lr&gt;."))
 
 
 def test_a_run_is_saved_while_it_trains(monkeypatch):
