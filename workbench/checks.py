@@ -4,7 +4,6 @@ import contextlib
 import difflib
 import functools
 import inspect
-import math
 import numbers
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -17,7 +16,8 @@ import torch
 from pydantic import BeforeValidator, Field
 from pydantic_core import PydanticCustomError
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def _number(value: Any) -> Any:
@@ -57,7 +57,7 @@ def plain_errors(positional: Iterable[str] = (), title: str = "Settings") -> Ite
 
 def checked(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Check and convert the arguments by their annotations, such as `Count`."""
-    validated = pydantic.validate_call(function, config={"arbitrary_types_allowed": True, "defer_build": True})
+    validated = pydantic.validate_call(config={"arbitrary_types_allowed": True, "defer_build": True})(function)
     names = list(inspect.signature(function).parameters)
 
     @functools.wraps(function)
@@ -80,25 +80,6 @@ def check_names(
             nearest += [word for word in meanings if len(typed) > 1 and typed in word]
             hint = f" Did you mean {meanings[nearest[0]]!r}?" if nearest else ""
             raise ValueError(f"Unknown {what} {name!r}.{hint} The choices are: {', '.join(known)}.")
-
-
-def checked_number(name: str, value: Any, kind: type, limits: tuple[float, float] | None = None) -> Any:
-    """`value` as an int or a float, which must lie within `limits` or, without any, above zero."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {value!r}.")
-    if not math.isfinite(value) or (kind is int and value % 1 != 0):
-        raise ValueError(f"{name} must be a {'whole' if kind is int else 'finite'} number, not {value!r}.")
-    number = kind(value)
-    if limits is None and number <= 0:
-        raise ValueError(f"{name} must be above 0, not {value!r}.")
-    if limits is not None and not limits[0] <= number <= limits[1]:
-        allowed = f"at least {limits[0]}" if limits[1] == math.inf else f"between {limits[0]} and {limits[1]}"
-        raise ValueError(f"{name} must be {allowed}, not {value!r}.")
-    return number
-
-
-def whole(name: str, value: Any, least: int, most: float = math.inf) -> int:
-    return checked_number(name, value, int, (least, most))
 
 
 def integer(name: str, value: Any, least: int) -> int:

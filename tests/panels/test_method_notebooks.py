@@ -23,6 +23,7 @@ plain, curious = maps.values()
 assert len(plain) >= 1200 and (plain[:1000] == curious[:1000]).all() and (plain[1100:1200] != curious[1100:1200]).any()
 """,
     ),
+    "12_whole_model": ("UPDATES, GAMES = 60, 1", "assert same and exp.updates == 60 and len(games[0][0]) == 200"),
     "11_compare": (
         "STEPS = 540",
         """
@@ -34,6 +35,7 @@ SHORTER = {r"n_steps=2048": "n_steps=64", r"learn\(4096": "learn(64", r"size=\(9
 
 
 @pytest.mark.parametrize("name", BUDGETS_AND_CHECKS)
+@pytest.mark.slow
 def test_run_all_on_a_short_budget(name, tmp_path):
     copy_notebooks(tmp_path)
     notebook, (budget, check) = nbformat.read(tmp_path / f"{name}.ipynb", 4), BUDGETS_AND_CHECKS[name]

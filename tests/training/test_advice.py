@@ -20,7 +20,7 @@ def test_games_that_never_end_are_reported_once_by_train_and_in_the_panel(monkey
         exp = trained("Pendulum-v1", updates=10)
     assert len(caught) == 1
     with contextlib.closing(TrainingPanel(exp)) as panel:
-        assert "No game has finished" in panel._progress._advice.value
+        assert "No game has finished" in panel._advice.value
     assert not advice.advice(trained("Pendulum-v1", updates=10, env_options={"max_episode_steps": 9}).trainer)
 
 

@@ -99,7 +99,8 @@ def sweep(
         raise ValueError("A sweep takes no --seed. Use --seeds.")
     _import(run.modules)
     varied = {name.replace("-", "_"): listed for name, listed in pairs(grid, values).items()}
-    options = run.keywords(envs) | dict(cpus=cpus, gpus=gpus, workers=workers, address=address, retries=retries)
+    options: dict[str, Any] = run.keywords(envs)
+    options |= dict(cpus=cpus, gpus=gpus, workers=workers, address=address, retries=retries)
     every_seed = sum(seeds, ()) if seeds else (0, 1, 2)
     result = sweeps.sweep(envs, varied, every_seed, steps=steps, folder=folder, progress=sys.stdout.isatty(), **options)
     print(result, flush=True)

@@ -51,7 +51,8 @@ class Game:
         self.is_atari = any(isinstance(layer, AtariWrapper) for layer in layers(env))
         self.present: Outcomes = {}
         self.returns: dict[Any, float] = {}
-        self.length, self.over, self.last_info = 0, True, {}
+        self.last_info: Any = {}
+        self.length, self.over = 0, True
 
     @property
     def score(self) -> float:
@@ -61,7 +62,8 @@ class Game:
     def reset(self, seed: int | None = None, **options: Any) -> Outcomes:
         """Begin an episode. With a seed, that is also a new game."""
         self.over |= seed is not None
-        return self.begin({None: Outcome(*_results(self.env.reset(seed=seed, **options), 2), first=True)})
+        observation, info = _results(self.env.reset(seed=seed, **options), 2)
+        return self.begin({None: Outcome(observation, info, first=True)})
 
     def step(self, actions: Mapping[Any, Any]) -> Outcomes:
         observation, reward, terminated, truncated, info = _results(self.env.step(actions[None]), 5)
@@ -192,7 +194,7 @@ class VectorGame(Game):
             if not str(key).startswith("_") and (f"_{key}" not in infos or infos[f"_{key}"][row]):
                 if isinstance(value, dict):
                     info[key] = self._info(value, row)
-                elif (isinstance(value, list | tuple) or getattr(value, "ndim", 0)) and len(value) == self.env.num_envs:
+                elif getattr(value, "ndim", isinstance(value, list | tuple)) and len(value) == self.env.num_envs:
                     info[key] = copy.copy(value[row])
         return info
 

@@ -24,8 +24,8 @@ from workbench.experiment import Experiment
 from workbench.runs.folder import LABELS, RunFolder
 from workbench.studies import cluster
 from workbench.studies.grid import Run, plan
+from workbench.training.trainer import LAST_GAMES
 
-LAST_GAMES = 10
 SECONDS_TO_SAVE = 60
 
 

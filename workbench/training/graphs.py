@@ -20,9 +20,15 @@ _READS = {"item", "tolist", "numpy", "equal", "allclose", "__bool__", "__int__",
 _SHAPED_BY_VALUES = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"}
 
 
-optree.register_pytree_node(  # so that a batch is a tree of tensors
-    Packed, lambda x: (x.values(), tuple(x)), lambda keys, x: Packed(zip(keys, x, strict=True)), namespace=__name__
-)
+def _unpack(packed: Any) -> Any:
+    return packed.values(), tuple(packed)
+
+
+def _pack(keys: Any, values: Any) -> Any:
+    return Packed(zip(keys, values, strict=True))
+
+
+optree.register_pytree_node(Packed, _unpack, _pack, namespace=__name__)  # so that a batch is a tree of tensors
 leaves: Callable[[Any], list[Any]] = functools.partial(optree.tree_leaves, namespace=__name__)
 
 

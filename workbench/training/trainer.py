@@ -22,6 +22,7 @@ from workbench.training.devices import is_async_device, keep_freed_memory
 from workbench.training.graphs import CudaGraphed
 from workbench.training.learner import Learner, Result
 
+LAST_GAMES = 10  # that a score is the mean of
 COUNTERS = ("updates", "seconds", "pending_replay_steps")
 
 
@@ -68,7 +69,7 @@ class Trainer:
 
     def status(self) -> str:
         games = (row["score"] for row in reversed(self.rows) if "score" in row)
-        scores = list(itertools.islice(games, 5))
+        scores = list(itertools.islice(games, LAST_GAMES))
         return f"{self.steps:,} steps, {self.updates:,} updates" + (f", score {np.mean(scores):.1f}" if scores else "")
 
     def advance(self, collect: bool = True) -> None:

@@ -57,7 +57,7 @@ class DreamVectorEnv(gym.vector.VectorEnv):
             if self._ended.any():
                 self._begin(np.flatnonzero(self._ended))
             observations, info = self._draw(features := model.features(self._state))
-            rewards = inference.predict(model, "reward", features).numpy(force=True).astype(float) * ~self._ended
+            rewards = inference.rewards(model, features) * ~self._ended
             terminated = inference.ends(model, features) & ~self._ended
         truncated = self._ages >= (self.max_steps or np.inf)
         self._ended = terminated | truncated

@@ -28,36 +28,37 @@ def looking(model: Model, seed: int | Rng) -> Iterator[Model]:
         yield model
 
 
-def dream(
-    model: Model, episode: Episode, start: int, steps: int | None, actions: Any, futures: int = 1
-) -> list[Episode]:
-    """That many `futures` from step `start`, under `actions` or else the actor's. Unpredicted rewards are NaN."""
-    model.require("predict_observation", *["policy"] * (actions is None))
-    seen, given = observe(model, episode, start), None
-    if actions is not None:
-        actions, vectors = planned(model, actions, steps)
-        steps, given = len(vectors), vectors[:, None].expand(-1, futures, -1)
-    steps, values = steps or 15, seen.features.shape[-1] + sum(map(math.prod, model.observations.shapes.values()))
-    check_memory(f"A dream of steps={steps:,}", futures * steps * (8 * values + 4096))
-    dreams, imagined = [], model.imagine_sequence(seen.at([start] * futures), steps, given)
-    for features, taken in zip(*(x.unbind(1) for x in imagined), strict=True):
-        observations = decode(model, features, episode.observations, np.full(steps + 1, start))
-        rewards = predict(model, "reward", features[1:])
-        dreams.append(
-            Episode(
-                observations,
-                model.actions.to_env(taken.numpy(force=True)) if actions is None else actions,
-                np.full(steps, np.nan) if rewards is None else rewards.numpy(force=True),
-                terminated=bool(ends(model, features[1:]).any()),
-            )
-        )
-    return dreams
+def dreams(
+    model: Model, episode: Episode, starts: list[int], steps: int, plans: Tensor | None, context: int = 0
+) -> list[tuple[Any, Any, np.ndarray, np.ndarray]]:
+    """The observations, actions, rewards and endings of one dream from each of `starts`.
+
+    `plans` are (steps, dreams, width) action vectors, or None for the actor's. All but the actions begin `context`
+    steps before the start. A model with no reward head gives NaN.
+    """
+    model.require("predict_observation", *["policy"] * (plans is None))
+    seen, results = observe(model, episode, max(starts)), []
+    values = seen.features.shape[-1] + sum(map(math.prod, model.observations.shapes.values()))
+    check_memory(f"A dream of steps={steps:,}", len(starts) * steps * (8 * values + 4096))
+    futures, taken = model.imagine_sequence(seen.at(starts), steps, plans)
+    for start, future, vectors in zip(starts, futures.unbind(1), taken.unbind(1), strict=True):
+        features = torch.cat([seen.features[start - context : start], future])
+        time = np.arange(start - context, start + steps + 1).clip(max=start)
+        drawn, actions = decode(model, features, episode.observations, time), vectors.numpy(force=True)
+        results.append((drawn, model.actions.to_env(actions), rewards(model, features), ends(model, features)))
+    return results
 
 
 def predict(model: Model, name: str, features: Tensor) -> Any:
     """The "reward", the chance to "continue" or the "value" of each state, or None if the model has no such head."""
     head = getattr(model, f"predict_{name}", None)
     return head and shaped(f"predict_{name}", head(features), tuple(features.shape[:-1]))
+
+
+def rewards(model: Model, features: Tensor) -> np.ndarray:
+    """NaN from a model that has no reward head."""
+    predicted = predict(model, "reward", features)
+    return np.full(features.shape[:-1], np.nan) if predicted is None else predicted.numpy(force=True).astype(float)
 
 
 def ends(model: Model, features: Tensor) -> np.ndarray:
@@ -102,6 +103,7 @@ class Observed(NamedTuple):
     states: State
     features: Tensor
     tokens: Tensor
+    actions: Tensor  # that led to each step
 
     def at(self, steps: list[int]) -> State:
         return each(self.states, lambda x: x[steps])
@@ -121,7 +123,7 @@ def observe(model: Model, episode: Episode, last: int) -> Observed:
         actions[1:] = action_vectors(model, take(model.actions.space, episode.actions, slice(last)), last)
     is_first = torch.arange(last + 1, device=model.device) == 0
     states, _ = model.observe_sequence(model.first_state(1), actions[None], tokens[None], is_first[None])
-    return Observed(each(states, lambda x: x[0]), model.sequence_features(states)[0], tokens)
+    return Observed(each(states, lambda x: x[0]), model.sequence_features(states)[0], tokens, actions)
 
 
 def decode(model: Model, features: Tensor, like: Any, steps: np.ndarray) -> Any:

@@ -90,8 +90,13 @@ class ReadOnlyModel:
         It begins with the reconstruction of step `start`, and is `terminated` if the model expects an ending. Without
         `actions`, the agent chooses them.
         """
+        plans = None
+        if actions is not None:
+            actions, vectors = inference.planned(self._model, actions, steps)
+            steps, plans = len(vectors), vectors[:, None]
         with looking(self._model, seed) as model:
-            return inference.dream(model, episode, start, steps, actions)[0]
+            ((drawn, taken, rewards, ends),) = inference.dreams(model, episode, [start], steps or 15, plans)
+        return Episode(drawn, taken if plans is None else actions, rewards[1:], terminated=bool(ends[1:].any()))
 
     @checked
     def encode(self, episode: Episode, seed: Index = 0) -> np.ndarray:
