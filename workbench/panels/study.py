@@ -26,7 +26,7 @@ class StudyPanel(Panel):
         metric: str = "score",
         *,
         points: int = 20,
-        published: str | Path | None = None,
+        published: Path | None = None,
         frames_per_step: int | None = None,
     ) -> None:
         runs, self._published = list(runs) if isinstance(runs, Iterator) else runs, published
