@@ -87,6 +87,7 @@ def test_minigrid_warns_once_about_its_mission():
     assert len(caught) == 1 and "mission (left out)" in repr(exp)
 
 
+@pytest.mark.slow
 def test_saved_runs_open_in_a_process_that_has_imported_no_environment(tmp_path):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*mission")

@@ -36,6 +36,7 @@ def test_train_goes_on_by_the_amount_given(capsys, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_world_model_learns():
     exp = tiny("Pendulum-v1", size="micro", batch_size=16, prefill=600, train_ratio=32)
     episode = exp.record(policy="random")
@@ -48,6 +49,7 @@ def test_the_world_model_learns():
     assert error() < 0.25
 
 
+@pytest.mark.slow
 def test_the_actor_learns():
     exp = wb.Experiment("CartPole-v1")
     exp.train(updates=400, progress=False)

@@ -25,6 +25,7 @@ def python(*arguments, **options):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_installs_and_trains_outside_the_checkout_without_jupyter_or_ray(source, tmp_path):
     if source == "wheel":
         python("-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)  # by way of the source archive

@@ -96,6 +96,7 @@ def test_taxi_only_takes_actions_that_do_something():
     assert same_weights(exp, other)
 
 
+@pytest.mark.slow
 def test_imagination_takes_the_actions_that_the_model_expects_to_be_legal():
     settings = dict(size="quick", batch_size=16, train_ratio=64, free_nats=10, horizon=2, actor_lr_share=0)
     exp = trained(lambda: Doors("info"), 150, **settings)
@@ -105,6 +106,7 @@ def test_imagination_takes_the_actions_that_the_model_expects_to_be_legal():
     assert exp.metrics.entropy.dropna().iloc[-1] < 1  # of log 5 = 1.6
 
 
+@pytest.mark.slow
 def test_imagination_takes_only_actions_that_the_policy_allows():
     agent = trained(lambda: Doors("info"), 1).agent
     agent.legal.out.weight.data.normal_(generator=torch.Generator().manual_seed(0))

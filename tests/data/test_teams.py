@@ -212,6 +212,7 @@ def test_what_is_refused_names_the_fix():
         tiny(lambda: env, envs=2)
 
 
+@pytest.mark.slow
 def test_importing_needs_neither_extra():
     code = "import sys, workbench; assert not {'pettingzoo', 'minari'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -34,6 +34,7 @@ def workers():
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("env", [normalised, team])
+@pytest.mark.slow
 def test_workers_change_nothing_even_when_a_run_moves_to_them_and_back(env, tmp_path):
     for count in 0, 2, 0:
         with tiny(env, folder=tmp_path, envs=3, env_workers=count) as moved:
@@ -47,6 +48,7 @@ def test_workers_change_nothing_even_when_a_run_moves_to_them_and_back(env, tmp_
     assert moved.metrics.score.dropna().tolist() == serial.metrics.score.dropna().tolist()
 
 
+@pytest.mark.slow
 def test_a_worker_that_fails_dies_or_hangs_is_reported_and_training_can_go_on(tmp_path):
     class Faulty(gym.Wrapper):
         def step(self, action):
@@ -101,6 +103,7 @@ os._exit(0)
 """
 
 
+@pytest.mark.slow
 def test_a_script_s_own_class_runs_in_a_worker_that_survives_ctrl_c_and_ends_with_the_script(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     done = subprocess.run(

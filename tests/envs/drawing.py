@@ -72,7 +72,7 @@ def cameras(folder):
         np.testing.assert_array_equal(first(), papers := env.render())
     tiny(WALKER, folder=folder, pixels=True).save()
     saved = RunFolder(folder)
-    saved.commit(saved.index | {"format": 1})
+    saved.commit(saved.index | {"format": 1, "counters": saved.index["counters"] | {"owed": 0}})
     free = first(render_kwargs=dict(camera_id=-1, width=320, height=240))
     assert (free != papers).any()
     for _ in "before a save in today's format", "and after":

@@ -65,6 +65,7 @@ def test_a_missing_package_is_named(monkeypatch):
         make_env("absent")
 
 
+@pytest.mark.slow
 def test_a_fresh_interpreter_makes_atari_and_renders_without_a_word():
     code = "import workbench.envs as e; e.make_env('ALE/Pong-v5'); e.GymEnvironmentAdapter(render=True)"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

@@ -24,6 +24,7 @@ from workbench.training import advice
 
 
 @pytest.mark.parametrize(("backend", "library"), [("egl", "EGL"), ("osmesa", "OSMesa")])
+@pytest.mark.slow
 def test_mujoco_draws_the_same_whatever_else_happens(backend, library, tmp_path):
     if not ctypes.util.find_library(library) and not os.environ.get("CI"):
         pytest.skip(f"needs lib{library}")

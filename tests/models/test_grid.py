@@ -95,10 +95,12 @@ def catcher():
     return trained(Catch, 300, **NARROW | dict(envs=16, batch_size=8))
 
 
+@pytest.mark.slow
 def test_the_agent_learns_to_catch(catcher):
     assert catcher.evaluate(40).mean() > 0.8  # 0.2 by chance
 
 
+@pytest.mark.slow
 def test_an_erased_ball_stays_away_and_a_copied_one_falls(catcher):
     episodes = (catcher.record(seed=seed) for seed in range(50))
     episode = next(episode for episode in episodes if episode.observations[0, 0, 0])
@@ -110,6 +112,7 @@ def test_an_erased_ball_stays_away_and_a_copied_one_falls(catcher):
         cells.edit(1, erase=[(5, 0)])
 
 
+@pytest.mark.slow
 def test_a_dream_of_a_coin_toss_shows_one_side_and_another_seed_the_other():
     exp = trained(Fork, 200, **NARROW | dict(batch_size=8, tries=2, horizon=1))
     episode = exp.record()

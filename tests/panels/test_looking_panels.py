@@ -123,8 +123,9 @@ def test_a_model_that_lacks_networks_shows_its_curves_and_the_other_panels_say_s
     assert "needs a model's actor" in html.unescape(panels.WatchPanel(exp).error.value)
     training = panels.TrainingPanel(trained(model=Latent))
     assert training.error.value == "" and "loss" in text(training) and training.snapshot()
-    for kind in *LOOKING, panels.PlayPanel:
-        assert "needs a model's" in html.unescape(kind(training).error.value)
+    for kind in panels.ReconstructionViewer, panels.DreamPanel, panels.PlayPanel:
+        assert "needs a model's decoder" in html.unescape(kind(training).error.value)
+    assert "needs a method latents" in panels.LatentsPanel(training).error.value
 
 
 @pytest.mark.parametrize("kind", [panels.ReconstructionViewer, panels.CellsPanel])

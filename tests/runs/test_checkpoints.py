@@ -104,6 +104,7 @@ exp.train(seconds=600, progress=False)
 """
 
 
+@pytest.mark.slow
 def test_killed_at_random_moments(tmp_path):
     updates = 0
     for delay in np.random.default_rng(0).uniform(0, 0.4, 8):

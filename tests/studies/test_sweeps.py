@@ -78,7 +78,9 @@ def swept(tmp_path_factory):
 
     gym.register("Registered-v0", lambda: CartPoleEnv(), max_episode_steps=5)
     envs = {"Watched": watched(notes, kill_at=30), "Registered-v0": "registered"}
-    arguments = dict(grid={"encoder": [None, Small]}, seeds=[3], steps=STEPS, folder=notes / "runs", **SHARED)
+    arguments = dict(
+        grid={"encoder": {"none": None, "Small": Small}}, seeds=[3], steps=STEPS, folder=notes / "runs", **SHARED
+    )
     before = dict(os.environ), signal.getsignal(signal.SIGTERM)
     with pytest.warns(UserWarning, match="2 of 6 runs failed"):
         result = wb.sweep({"Snaps": Snaps, **envs}, **arguments, cpus=2, workers=1)

@@ -35,6 +35,7 @@ def test_a_decided_actor_is_reported_only_if_nothing_has_told_good_from_bad(env,
     assert ("entropy" in advice.advice(exp.trainer)) == blind
 
 
+@pytest.mark.slow
 def test_a_key_of_noise_is_named_and_one_that_is_learnt_is_not(monkeypatch):
     monkeypatch.setattr(advice, "PATIENCE", 60)
     random, space = np.random.default_rng(0), Dict(sign=Box(-1, 1, (1,)), noise=Box(-9, 9, (200,)))

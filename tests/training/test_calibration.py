@@ -64,6 +64,7 @@ def test_a_key_is_read_at_about_unit_size(name):
     assert size < 4 and spread > 0.3
 
 
+@pytest.mark.slow
 def test_a_picture_that_is_black_in_the_prefill_leaves_the_lamp_to_be_learnt():
     """The error is 0.1 to 0.2 if the picture moves from the start, and near 1 without `rescale`."""
 

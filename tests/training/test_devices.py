@@ -77,6 +77,7 @@ def test_the_watch_finds_what_a_graph_cannot_hold(device, work):
     assert watch.found
 
 
+@pytest.mark.slow
 def test_the_losses_compile_as_one_graph(monkeypatch):
     trainer, batch = ready(image_net="conv", horizon=2, batch_length=2)
     compiled = torch.compile(trainer.model.losses, fullgraph=True, dynamic=False, backend="eager")

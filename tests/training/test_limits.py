@@ -23,6 +23,7 @@ def test_a_setting_past_its_limit_is_named(name):
         (dict(batch_size=10**5, horizon=500, imagine_last=None), "batch_size=100000, batch_length=8, horizon=500"),
     ],
 )
+@pytest.mark.slow
 def test_what_cannot_fit_is_named_with_its_memory(settings, named):
     with pytest.raises(MemoryError, match=rf"{named} needs about [\d,]+ GiB"):
         wb.Experiment("CartPole-v1", device="cpu", **settings)

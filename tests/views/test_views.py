@@ -66,33 +66,33 @@ def test_a_gif_holds_the_figure_of_each_step(tmp_path):
 
 
 class Moody(nn.Module):
-    """An encoder that a look in train mode would disturb, and that lets a look happen in the middle of an update."""
-
-    during_update = staticmethod(lambda: None)
+    """An encoder that a look in train mode would disturb."""
 
     def __init__(self, shapes):
         super().__init__()
         self.net = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8))
 
     def forward(self, inputs):
-        if self.training and torch.is_grad_enabled():
-            self.during_update()
         return self.net(inputs["observation"])
 
 
-def test_looking_from_another_thread_in_mid_update_changes_nothing():
-    quiet, watched = (tiny("Pendulum-v1", encoder=Moody) for _ in range(2))
-    looks = []
+@pytest.mark.parametrize("own", [False, True])
+def test_looking_from_another_thread_in_mid_update_changes_nothing(own):
+    quiet, watched = (tiny("Pendulum-v1", encoder=Moody if own else None) for _ in range(2))
+    looks, threads = [], []
 
-    def look():
-        thread = threading.Thread(target=lambda: looks.append(every_view(watched)))
-        thread.start()
-        thread.join()
+    def look(module, *_):
+        if torch.is_grad_enabled() and threading.current_thread() is threading.main_thread():
+            threads.append(threading.Thread(target=lambda: looks.append(every_view(watched))))
+            threads[-1].start()
+            threads[-1].join(0.2 if own else 60)  # beside a user's modules, a look waits for its turn
 
-    watched.agent.encoder.own.during_update = look
+    watched.agent.encoder.register_forward_hook(look)
     states = torch.get_rng_state(), np.random.get_state()[1].copy()
     for exp in quiet, watched:
         exp.train(updates=3, progress=False)
+    for thread in threads:
+        thread.join(60)
     assert len(looks) == 3 and same_weights(quiet, watched)
     assert torch.equal(states[0], torch.get_rng_state()) and np.array_equal(states[1], np.random.get_state()[1])
 

@@ -123,7 +123,7 @@ def _categoricals(model: Any, seen: Any) -> tuple[Tensor, Tensor, Tensor, _WithL
         return posterior, prior, posterior, with_chance
     if not hasattr(dynamics, "latents") or "stoch" not in seen.states:
         raise ValueError(
-            f"This view shows categorical latents, which your dynamics {type(dynamics).__name__} does not offer. "
+            f"This view shows categorical latents, which {type(dynamics).__name__} does not offer. "
             "It needs a method latents(state, tokens) and a state with 'stoch'; see docs/models.md."
         )
 
