@@ -20,7 +20,8 @@ BLOCKS = 8  # of the recurrent core
 UNSAVED = ("device", "precision", "graphs", "compile", "env_workers", "env_timeout")
 WIDTHS = ("deter", "hidden", "stoch", "classes", "depth", "units", "layers")
 # What a saved run's weights, replay and random streams were built for.
-FIXED = ("seed", "model", "size", *WIDTHS, "bins", "image_net", "gain", "key_kinds", "envs", "replay_size")
+FIXED: tuple[str, ...] = ("seed", "model", "size", *WIDTHS, "bins", "linked_prior", "memory", "image_net", "gain")
+FIXED += ("balance", "reward_gain", "key_kinds", "envs", "replay_size")
 # Past these, even measuring what an experiment needs would take minutes.
 LIMITS = {"envs": 10_000, "layers": 100, "batch_size": 100_000, "batch_length": 10_000, "horizon": 1000, "tries": 1000}
 # What other libraries call them, for the message that refuses such a name.
@@ -55,13 +56,18 @@ class Settings(pydantic.BaseModel, frozen=True, extra="forbid"):
     units: Width = _setting(None, "The width of the layers outside the RSSM.")
     layers: Width = _setting(None, "Layers in the vector encoder and decoder, the actor and the critic.")
     bins: Count = _setting(255, "The odd number of bins over which rewards and values are predicted.")
+    linked_prior: bool = _setting(False, "The prior draws each latent given those before it, not by itself.")
+    memory: bool = _setting(False, "Adds the losses recall and rew/ahead, and gates that help the state to remember.")
     image_net: ImageNet = _setting("conv", 'The image encoder and decoder: "conv" as in the paper, "lines" or "dense".')
     gain: Positive | None = _setting(None, "Standardises observations and weights their reconstruction loss.")
+    balance: bool = _setting(False, "With gain, weights a key by the root of its size, and standardises one-hots.")
+    reward_gain: Positive | None = _setting(None, "Standardises rewards and values, and weights rew and con.")
     rescale: bool = _setting(False, "With gain, standardise a key again when its values outgrow their scale.")
     key_kinds: dict[str, str] = _setting({}, 'Reads a key as an "image" or a "vector", or says to "ignore" it.')
 
     # Data.
     envs: Count = _setting(1, "Environments to collect from. Their actions are chosen in one batch.")
+    explorer_share: Annotated[Share, Field(lt=1)] = _setting(0.0, "The share of those that always play at random.")
     prefill: Index = _setting(1024, "Steps in replay before the first update.")
     train_ratio: Positive = _setting(32.0, "Replayed steps for each collected step.")
     batch_size: Count = _setting(16, "Sequences in a batch.")
@@ -69,7 +75,10 @@ class Settings(pydantic.BaseModel, frozen=True, extra="forbid"):
     replay_size: Count | None = _setting(None, "Steps that replay holds. None is 5 million, within 4 GiB.")
     ending_share: Share = _setting(0.0, "The share of a batch's sequences that hold a recent terminal step.")
     event_share: Share = _setting(0.0, "The share that hold a recent change of reward or an ending.")
-    blind_share: Share = _setting(0.0, "The share that stop observing at a random step, and dream the rest.")
+    reweight: bool = _setting(True, "Weights those two kinds of sequence down, so that chances stay true.")
+    blind_share: Share = _setting(
+        0.0, "The share of sequences that stop observing at a random step, and dream the rest."
+    )
 
     # Losses.
     discount: Share = _setting(1 - 1 / 333, "γ, by which each later step's reward counts less.")
@@ -126,6 +135,11 @@ class Settings(pydantic.BaseModel, frozen=True, extra="forbid"):
     def features(self) -> int:
         """The width of the RSSM's features."""
         return self.deter + self.stoch * self.classes
+
+    @property
+    def explorers(self) -> int:
+        """How many of the environments play at random."""
+        return int(self.explorer_share * self.envs)
 
     def replace(self, changes: Mapping[str, Any]) -> Self:
         """A checked copy with `changes`. `muon_lr` follows a new `lr`, unless it is given too."""

@@ -55,7 +55,10 @@ class Collector:
         self.steps, self.turn = self.steps + bool(acted), (row + 1) % self.count
         if not self.turn:
             self.chosen, self._results = False, None
-        return acted, reports[row].metrics
+        game = reports[row].metrics
+        if game and row >= self.count - self.replay.model.settings.explorers:
+            game = {f"explorer/{name}": game[name] for name in ("score", "length")}
+        return acted, game
 
     def choose(self) -> None:
         """Choose the actions of this round, unless that is done."""

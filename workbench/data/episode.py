@@ -8,6 +8,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import optree
+from torch import Tensor
 
 from workbench.models import nested
 
@@ -86,6 +87,10 @@ def time_first(values: Any) -> Any:
         return {key: time_first(value) for key, value in values.items()}
     if isinstance(values, tuple):
         return tuple(map(time_first, values))
+    if isinstance(values, Tensor):  # which may be on a GPU
+        return values.numpy(force=True)
+    if isinstance(values, list) and values and isinstance(values[0], Tensor):
+        values = list(map(time_first, values))
     try:
         return np.asarray(values)
     except ValueError:  # values of uneven shape, such as a Sequence space gives

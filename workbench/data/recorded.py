@@ -26,7 +26,6 @@ def add_episodes(
 
     `length` is that of a batch's sequences, and `states(episode, seed)` gives the states to store with an episode.
     """
-    held = {digest for digest, stream, first in replay.recorded if first >= replay.oldest[stream]}
     load, planned, sizes, skipped = np.zeros_like(replay.added), [], [], 0
     for number, episode in enumerate(episodes):
         if not isinstance(episode, Episode):
@@ -35,7 +34,7 @@ def add_episodes(
             steps = _steps(replay.model, episode)
         except ValueError as error:
             raise ValueError(f"Episode {number}: {str(error).rstrip('.')}. Nothing was added.") from None
-        if (digest := _digest(steps)) in held:
+        if replay.holds(digest := _digest(steps)):
             skipped += 1
             continue
         steps |= _masks(replay.model, episode)

@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ DEFAULT_BYTES, DEFAULT_STEPS = 4 * GIB, 5_000_000  # without `replay_size`, whic
 RECENT_STEPS = 2**15  # in which `ending_share` looks for terminal steps
 
 
+Ratio = Callable[[np.ndarray, np.ndarray], np.ndarray]
 Slots = tuple[Any, Any]  # an index into the arrays: (streams, positions)
 
 
@@ -31,9 +32,7 @@ class Drawn(NamedTuple):
 def step_fields(observations: Observations, actions: Actions) -> dict[str, tuple[tuple[int, ...], Any]]:
     """The shape and dtype of each thing that an environment gives in a step."""
     return {
-        **{
-            f"obs/{key.name}": (key.shape, np.uint8 if key.kind == "image" else np.float32) for key in observations.keys
-        },
+        **{f"obs/{key.name}": (key.shape, key.dtype) for key in observations.keys},
         "action": ((actions.width,), np.float32),
         "reward": ((), np.float32),
         **dict.fromkeys(["is_first", "is_last", "is_terminal"], ((), np.bool_)),
@@ -51,7 +50,8 @@ class Replay:
         self.rewritten = [*states, "is_last"]  # the fields that can change after a step is added
         fields = step_fields(model.observations, model.actions) | {k: (x.shape[1:], x.dtype) for k, x in states.items()}
         step_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in fields.values())
-        steps = size or min(DEFAULT_STEPS, DEFAULT_BYTES // step_bytes)
+        doubled = sum(4 * key.shape[0] for key in model.observations.vectors if key.dtype == np.float64)
+        steps = size or min(DEFAULT_STEPS, DEFAULT_BYTES // (step_bytes - doubled))  # as in runs of every format
         self.capacity = steps // self.streams
         self.nbytes = self.capacity * self.streams * step_bytes
         if size:
@@ -67,7 +67,7 @@ class Replay:
         self.clock = 0  # counts writes
         self.written = _zeros((streams, self.capacity), np.int64)  # the clock at each step's latest write
         self.random = np.random.default_rng(seed)
-        self.recorded: list[list[int]] = []  # of each inserted episode: its digest, its stream and its first step
+        self.recorded: dict[int, tuple[int, int]] = {}  # the stream and first step of each inserted episode, by digest
 
     @property
     def oldest(self) -> np.ndarray:
@@ -93,6 +93,11 @@ class Replay:
         return self.arrays[name][
             self.slots(np.maximum(self.oldest, self.added - RECENT_STEPS // self.streams), self.added)
         ]
+
+    def holds(self, digest: int) -> bool:
+        """Whether the whole of such an inserted episode is still here."""
+        stream, first = self.recorded.get(digest, (0, -1))
+        return bool(first >= self.oldest[stream])
 
     def newest(self) -> Slots:
         return np.arange(len(self.added)), (self.added - 1) % self.capacity
@@ -121,7 +126,7 @@ class Replay:
                 waiting[stream] = {name: array[newest].copy() for name, array in self.arrays.items()}
                 self._write(newest, {"is_last": True})
         for stream, steps, digest in episodes:
-            self.recorded.append([digest, stream, int(self.added[stream])])
+            self.recorded[digest] = stream, int(self.added[stream])
             positions = (self.added[stream] + np.arange(len(steps["reward"]))) % self.capacity
             self._write((stream, positions), {name: steps.get(name, 0) for name in self.arrays})
             self.added[stream] += len(positions)
@@ -167,9 +172,11 @@ class Replay:
         streams, starts = self._uniform(size, length, lowest)
         endings = size - round(size * ending_share)
         events = max(0, endings - round(size * event_share))
-        for rows, rewards in (slice(endings, size), False), (slice(events, endings), True):
-            if rows.start < rows.stop:
-                self._oversample_events(streams[rows], starts[rows], lowest, length, rewards)
+        oversampled = [
+            (rows.stop - rows.start, self._oversample_events(streams[rows], starts[rows], lowest, length, rewards))
+            for rows, rewards in ((slice(endings, size), False), (slice(events, endings), True))
+            if rows.start < rows.stop
+        ]
         self.fresh = np.maximum(self.fresh, lowest)
         for row in range(size):
             stream = (self.added - self.fresh).argmax()
@@ -179,7 +186,12 @@ class Replay:
             self.fresh[stream] += length
 
         slots = streams[:, None], (starts[:, None] + np.arange(length)) % self.capacity
-        batch = self._steps(slots, self.observations(slots), self._states((streams, (starts - 1) % self.capacity)))
+        batch = self._steps(
+            slots, self.observations(slots), self.stored_states((streams, (starts - 1) % self.capacity))
+        )
+        if oversampled and self.model.settings.reweight:
+            likelier = 1 + sum(count / size * (ratio(streams, starts) - 1) for count, ratio in oversampled)
+            batch = batch._replace(weight=self._sent((1 / likelier).astype(np.float32)[:, None]))
         if blind_share:
             first_blind = np.where(
                 self.random.random(size) < blind_share, self.random.integers(1, length, size), length
@@ -194,21 +206,23 @@ class Replay:
         end = self.added - (self.added > length)  # the agent may not have taken in the newest step yet
         streams, starts = self._uniform(size, length, np.maximum(self.oldest, end - length - among // len(end)), end)
         slots = streams[:, None], (starts[:, None] + np.arange(length)) % self.capacity
-        states = self._states((streams.repeat(length), slots[1].ravel()))
+        states = self.stored_states((streams.repeat(length), slots[1].ravel()))
         return self._steps(slots, Packed(), {}), each(states, lambda x: x.unflatten(0, (size, length)))
 
     def state_dict(self) -> dict[str, Any]:
         """All but the `arrays`, which are saved in increments."""
         state = {"capacity": self.capacity, "added": self.added.tolist(), "fresh": self.fresh.tolist()}
         state |= {"clock": self.clock, "random": self.random.bit_generator.state}
-        return state | ({"recorded": np.array(self.recorded)} if self.recorded else {})
+        recorded = [(digest, *place) for digest, place in self.recorded.items()]
+        return state | ({"recorded": np.array(recorded)} if recorded else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["capacity"] != self.capacity:
             raise ValueError(f"The saved replay holds {state['capacity']} steps a stream, not {self.capacity}.")
         self.added, self.fresh, self.clock = np.array(state["added"]), np.array(state["fresh"]), state["clock"]
         self.random.bit_generator.state = state["random"]
-        self.recorded = state["recorded"].tolist() if "recorded" in state else []
+        recorded = state["recorded"].tolist() if "recorded" in state else []
+        self.recorded = {digest: (stream, first) for digest, stream, first in recorded}
 
     def _uniform(self, size: int, length: int, lowest: np.ndarray, end: np.ndarray | None = None) -> Slots:
         """The streams and first steps of sequences."""
@@ -219,14 +233,17 @@ class Replay:
 
     def _steps(self, slots: Slots, observation: Packed, start: State) -> Batch:
         steps = (self._read(name, slots) for name in ("action", "reward", "is_first", "is_last", "is_terminal"))
-        return Batch._make((observation, *steps, start, None, None, self.masks(slots), None))
+        return Batch._make((observation, *steps, start, None, None, self.masks(slots), None, None))
 
-    def _states(self, slots: Slots) -> State:
+    def stored_states(self, slots: Slots) -> State:
         stored = {name.removeprefix("state/"): self._read(name, slots) for name in self.states}
         return self.model.from_replay(stored)
 
-    def _oversample_events(self, streams: Any, starts: Any, lowest: np.ndarray, length: int, rewards: bool) -> None:
-        """Move these sequences to where each holds a recent terminal step, or with `rewards` a change of reward too."""
+    def _oversample_events(self, streams: Any, starts: Any, lowest: np.ndarray, length: int, rewards: bool) -> Ratio:
+        """Move these sequences to where each holds a recent terminal step, or with `rewards` a change of reward too.
+
+        Gives a function of sequences: how many times likelier each is to be drawn so than uniformly.
+        """
         first = np.maximum(lowest + length - 1, self.added - RECENT_STEPS // len(self.added)).clip(max=self.added)
         recent = self.slots(first, self.added)
         wanted = self.arrays["is_terminal"][recent]
@@ -240,6 +257,18 @@ class Replay:
             starts[:] = np.minimum(
                 steps - self.random.integers(length, size=len(streams)), self.added[streams] - length
             )
+        counts, before = self.added - first, np.concatenate([[0], wanted.cumsum()])
+        sequences = np.maximum(self.added - length + 1 - lowest, 0).sum()
+
+        def ratio(streams: np.ndarray, starts: np.ndarray) -> np.ndarray:
+            begin, end = (
+                (counts.cumsum() - counts)[streams] + (at - first[streams]).clip(min=0)
+                for at in (starts, starts + length)
+            )
+            held = before[end] - before[begin]
+            return held * sequences / (len(endings) * length) if len(endings) else np.ones(len(starts))
+
+        return ratio
 
     def _write(self, slots: Slots, values: Mapping[str, Any]) -> None:
         self.clock += 1

@@ -90,7 +90,8 @@ class PackedEnv(gym.Env):
                 raise ValueError(f"Agent {name!r}: {error}" if game.is_team else str(error)) from None
             seat, step["reward"] = game.names.index(name), np.array([outcome.reward], np.float32)
             for field, value in step.items():
-                steps[field][seat : seat + 1], checksum = value, zlib.crc32(value.tobytes(), checksum)
+                steps[field][seat : seat + 1] = value
+                checksum = zlib.crc32((value.astype(np.float32) if value.itemsize > 4 else value).tobytes(), checksum)
             steps["is_first"][seat], steps["is_last"][seat] = outcome.first, outcome.last
             steps["is_terminal"][seat], steps["present"][seat] = outcome.terminated, True
             steps["action"][seat] = 0 if outcome.first else action[seat]

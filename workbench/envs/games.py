@@ -1,6 +1,7 @@
 """Any kind of environment as a game, whose players each have episodes of their own."""
 
 import copy
+import functools
 import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -39,7 +40,7 @@ Outcomes = dict[Any, Outcome]  # by the player's name
 class Game:
     """A Gymnasium environment, as a game of one player. `present` holds the outcomes of those who act next.
 
-    The score is as it is reported: unclipped, and over the whole game where a lost life ends an episode.
+    The score is the sum of the environment's rewards. That of `AtariWrapper` is unclipped, and over all lives.
     """
 
     names: list[Any] = [None]
@@ -49,6 +50,8 @@ class Game:
         self.env, self.statistics = env, Statistics(env)
         self.observation_space, self.action_space = env.observation_space, env.action_space
         self.is_atari = any(isinstance(layer, AtariWrapper) for layer in layers(env))
+        methods = (getattr(layer, "action_masks", None) for layer in layers(env))
+        self._action_masks: Any = next(filter(callable, methods), None)  # sb3-contrib's way to give a mask
         self.present: Outcomes = {}
         self.returns: dict[Any, float] = {}
         self.last_info: Any = {}
@@ -63,11 +66,15 @@ class Game:
         """Begin an episode. With a seed, that is also a new game."""
         self.over |= seed is not None
         observation, info = _results(self.env.reset(seed=seed, **options), 2)
-        return self.begin({None: Outcome(observation, info, first=True)})
+        return self.begin({None: Outcome(observation, self._with_mask(info), first=True)})
 
     def step(self, actions: Mapping[Any, Any]) -> Outcomes:
         observation, reward, terminated, truncated, info = _results(self.env.step(actions[None]), 5)
+        info = self._with_mask(info)
         return self.count({None: Outcome(observation, info, _number(reward), bool(terminated), bool(truncated))})
+
+    def _with_mask(self, info: Any) -> Any:
+        return {"action_mask": self._action_masks(), **info} if self._action_masks else info
 
     def begin(self, outcomes: Outcomes) -> Outcomes:
         if self.over:
@@ -149,6 +156,9 @@ class VectorGame(Game):
         super().__init__(env)
         self.observation_space, self.action_space = env.single_observation_space, env.single_action_space
         self.mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        call = getattr(env.unwrapped, "call", None)
+        if not self._action_masks and call and all(call("has_wrapper_attr", "action_masks")):
+            self._action_masks = functools.partial(call, "action_masks")
         self.firsts: dict[int, Outcome] = {}  # by row, of the episodes that the latest call began
         self._resetting = np.zeros(env.num_envs, bool)  # the rows whose next step is spent on a reset
 
@@ -183,7 +193,8 @@ class VectorGame(Game):
     def _rows(self, observations: Any, infos: Any) -> list[Outcome]:
         """Copied, since a vector environment may write its next results into the same arrays."""
         rows = enumerate(utils.iterate(self.env.observation_space, copy.deepcopy(observations)))
-        return [Outcome(observation, self._info(infos, row), first=True) for row, observation in rows]
+        masks = [{"action_mask": mask} for mask in self._action_masks()] if self._action_masks else None
+        return [Outcome(x, (masks[row] if masks else {}) | self._info(infos, row), first=True) for row, x in rows]
 
     def _info(self, infos: Any, row: int) -> dict[str, Any]:
         """Gymnasium's DictInfoToList refuses an info that is not an array, such as one number for all rows."""

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import contextvars
+import os
 import queue
 import sys
 import threading
@@ -90,6 +91,13 @@ class OwnThread(gym.Wrapper, gym.utils.RecordConstructorArgs):
         return OwnThread, (self.env,)
 
     def _call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        on_main = threading.current_thread() is threading.main_thread()
+        if sys.platform == "darwin" and not on_main and os.environ.get("MUJOCO_GL", "glfw") == "glfw":
+            raise RuntimeError(
+                "On macOS this environment can draw only on the main thread, and a panel trains on another. "
+                "Call exp.train() in a cell instead."
+            )
+
         def in_context() -> Any:
             for viewer in _viewers(self.env).values():
                 viewer.make_context_current()

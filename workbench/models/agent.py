@@ -15,9 +15,11 @@ from workbench.models.distributions import Joint
 from workbench.models.encoders import Encoder
 from workbench.models.heads import LEGAL_FROM, Actor, ContinueHead, LegalHead, TwoHotHead
 from workbench.models.losses import compute_losses
+from workbench.models.memory import MemoryLosses
 from workbench.models.observations import Observations
 from workbench.models.rng import as_global
 from workbench.models.rssm import RSSM
+from workbench.models.units import InUnits, keep_in_units
 from workbench.settings import Settings
 
 
@@ -29,9 +31,9 @@ class Agent(Model):
     """
 
     presets = presets.PRESETS
-    loss_scales = {"rep": 0.1, "repval": 0.3}  # the β of equation 2, and of the critic on replay
-    task_statistics = ("return_range", "value_spreads")
-    action_weights = ("actor.heads", "rssm.core.from_action")
+    loss_scales = {"rep": 0.1, "repval": 0.3, "recall": 10.0}  # the β of equation 2, and of two more losses
+    task_statistics = ("return_range", "value_spreads", "advantage_spread")
+    action_weights = ("actor.heads", "rssm.core.from_action", "rssm.core.action_gates", "memory.rewards")
 
     return_range: Tensor  # the running 5th and 95th percentiles of imagined returns
     value_spreads: Tensor  # with `tries`: the running deviations of tried values and of real advantages
@@ -60,11 +62,17 @@ class Agent(Model):
         extra_reward = made("extra_reward", width, actions.width) if "extra_reward" in own else None
 
         # The order of these is that of the optimiser's state in runs of format 1.
-        self.reward, self.continues = self.make_head(TwoHotHead), self.make_head(ContinueHead)
+        reward, continues = self.make_head(TwoHotHead), self.make_head(ContinueHead)
+        if settings.reward_gain:
+            reward, critic = InUnits(reward), InUnits(critic)
+            self.register_buffer("reward_varies", torch.tensor(False))
+            self.register_buffer("advantage_spread", torch.zeros(()))
+        self.reward, self.continues = reward, continues
         self.actor, self.critic = actor, critic
         self.slow_critic = copy.deepcopy(critic).requires_grad_(False)
         self.extra_loss, self.extra_reward = extra_loss, extra_reward
         self.legal: LegalHead | None = None
+        self.memory = MemoryLosses(self.head_width, tokens, actions.width) if settings.memory else None
         self.register_buffer("return_range", torch.zeros(2))
         if settings.tries:
             self.register_buffer("value_spreads", torch.zeros(2))
@@ -115,7 +123,7 @@ class Agent(Model):
     def adapt(
         cls, preset: str, observations: Observations, actions: Actions, on_gpu: bool, given: Collection[str]
     ) -> dict[str, Any]:
-        return presets.adapt_quick(observations, actions, on_gpu, given) if preset == "quick" else cls.presets[preset]
+        return presets.adapt_quick(observations, on_gpu, given) if preset == "quick" else cls.presets[preset]
 
     def describe(self) -> str:
         return f"size {self.settings.size}"
@@ -156,16 +164,26 @@ class Agent(Model):
         return self.reward(features).mean()
 
     def predict_continue(self, features: Tensor) -> Tensor:
-        """The head has learnt that chance times the discount."""
-        discounted = self.continues(features).squeeze(-1).float().sigmoid()
-        return (discounted / max(self.settings.discount, 1e-6)).clamp(max=1)
+        learnt = self.continues(features).squeeze(-1).float().sigmoid()
+        return (learnt / max(self.learnt_discount, 1e-6)).clamp(max=1)
+
+    def predict_discount(self, features: Tensor) -> Tensor:
+        """The chance of going on, times γ."""
+        learnt = self.continues(features).squeeze(-1).float().sigmoid()
+        return learnt * self.settings.discount if self.settings.reward_gain else learnt
+
+    @property
+    def learnt_discount(self) -> float:
+        """The paper's continue head learns γ where an episode goes on. Its noise about γ hides a rare ending."""
+        return 1.0 if self.settings.reward_gain else self.settings.discount
 
     def predict_value(self, features: Tensor) -> Tensor:
         return self.critic(features).mean()
 
     def predict_legal(self, features: Tensor) -> Tensor:
+        """Never none: where all are unlikely, the likeliest."""
         assert self.legal is not None
-        return self.legal(features) > 0
+        return (logits := self.legal(features)) >= logits.amax(-1, keepdim=True).clamp(max=0)
 
     def policy(self, features: Tensor, mask: Tensor | None = None, taken: Tensor | None = None) -> Joint:
         """The actor's distribution over the actions that `mask` allows, or else those that the model expects it to.
@@ -188,6 +206,16 @@ class Agent(Model):
         if self.settings.tries:
             drawn = drawn._replace(batch=drawn.batch._replace(extra=lookahead.sample_recent(replay, self.settings)))
         return drawn
+
+    def calibrate(self, replay: Any, batch: Batch, first: bool) -> None:
+        if self.settings.reward_gain:
+            keep_in_units(self, replay, batch.reward[~batch.is_first], first)
+
+    def loss_scale(self, name: str) -> float:
+        """What follows a step of an explorer says nothing of the actor's returns, so the critic leaves replay out."""
+        if name == "repval" and self.settings.explorers and not self.settings.tries:
+            return self.settings.loss_scales.get(name, 0.0)
+        return super().loss_scale(name)
 
     def losses(self, batch: Batch) -> Losses:
         return compute_losses(self, batch)

@@ -41,10 +41,16 @@ class Batch(NamedTuple):
     blind: Tensor | None = None  # (B, T): the steps whose observation the model does not get
     mask: Tensor | None = None  # (B, T, actions): True for each legal choice of the next action
     extra: Any = None  # further tensors that the model's `sample` has added
+    weight: Tensor | None = None  # (B, 1): for each loss that learns a chance, which oversampling would inflate
 
     def at(self, steps: slice) -> "Batch":
         """Only these steps of each sequence, and only the fields that returns are made from."""
-        return Batch._make((Packed(), *(x[:, steps] for x in self[1:6]), {}, None, None, None, None))
+        return Batch._make((Packed(), *(x[:, steps] for x in self[1:6]), {}, *[None] * 5))
+
+    def with_tokens(self, tokens: Tensor) -> "Batch":
+        """For a user's losses, which get every vector in float32."""
+        narrow = Packed({name: x.float() if x.is_floating_point() else x for name, x in self.observation.items()})
+        return self._replace(observation=narrow, tokens=tokens)
 
 
 class Losses(NamedTuple):
@@ -146,11 +152,14 @@ class Model(nn.Module):
         s = self.settings
         return replay.sample(s.batch_size, s.batch_length, s.ending_share, s.event_share, s.blind_share)
 
+    def calibrate(self, replay: Any, batch: Batch, first: bool) -> None:
+        """Fit any units of its own to the data. It is called before each update, and may read values on the host."""
+
     def losses(self, batch: Batch) -> Losses:
         """Everything that one update minimises."""
         tokens = self.encoder(batch.observation)
         states, terms = self.observe_sequence(batch.start, batch.action, tokens, batch.is_first, batch.blind)
-        further = self.loss(self.sequence_features(states), batch._replace(tokens=tokens))
+        further = self.loss(self.sequence_features(states), batch.with_tokens(tokens))
         if not isinstance(further, Mapping) or not all(isinstance(x, Tensor) for x in further.values()):
             raise TypeError(f"{type(self).__name__}.loss must return a dict of tensors, as in {{'reward': error}}.")
         return Losses(joined(terms, dict(further)), states)

@@ -112,7 +112,7 @@ class Decoder(nn.Module):
     def __init__(self, observations: Observations, width: int, sizes: Settings, own: nn.Module | None = None):
         super().__init__()
         self.observations, self.width = observations, width
-        self.scales = nn.ModuleList(Scale(key, sizes.gain) for key in observations.keys)
+        self.scales = nn.ModuleList(Scale(key, sizes.gain, sizes.balance) for key in observations.keys)
         self.own, vectors, images = own, observations.vectors, observations.images
         self.vectors = VectorDecoder(vectors, width, sizes) if vectors and own is None else None
         self.images = IMAGE_DECODERS[sizes.image_net](images, width, sizes) if images and own is None else None

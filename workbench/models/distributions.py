@@ -123,7 +123,9 @@ class Continuous:
         self.distribution, self.width = distribution, (*distribution.batch_shape, *distribution.event_shape)[-1]
 
     def sample(self) -> Tensor:
-        return self.distribution.sample()
+        """`Normal.sample` reads a value on the host before torch 2.14, which a CUDA graph cannot."""
+        with torch.no_grad():
+            return self.distribution.rsample() if self.distribution.has_rsample else self.distribution.sample()
 
     def mode(self) -> Tensor:
         return self.distribution.mode
@@ -191,12 +193,21 @@ class Joint:
         return torch.stack([part.entropy() for part in self.parts]).sum(0)
 
 
+class Uniform(Continuous):
+    def __init__(self, ones: Tensor) -> None:
+        super().__init__(torch.distributions.Uniform(-ones, ones, validate_args=False))
+        self.ones = ones
+
+    def sample(self) -> Tensor:
+        return 2 * rng.uniform(self.ones.shape, self.ones.device) - 1
+
+
 def uniform_policy(components: Sequence[tuple[bool, int]], features: Tensor) -> Joint:
     """Random play, for each row of `features`."""
     parts: list[Any] = []
     for discrete, width in components:
         one = features.new_ones(*features.shape[:-1], width)
-        parts.append(Categorical(one) if discrete else Continuous(torch.distributions.Uniform(-one, one, False)))
+        parts.append(Categorical(one) if discrete else Uniform(one))
     return Joint(parts)
 
 

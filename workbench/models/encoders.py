@@ -3,6 +3,7 @@
 import math
 from typing import Any, cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -87,6 +88,9 @@ class Encoder(nn.Module):
             with torch.no_grad():
                 self.width = self(Packed({key.name: torch.zeros(2, *key.shape) for key in observations.keys})).shape[-1]
             return
+        # A one-hot of many classes is otherwise lost among the first layer's biases.
+        balanced = bool(sizes.gain and sizes.balance)
+        self.sizes = [float(np.mean(key.classes or 1)) ** (balanced / 2) for key in observations.vectors]
         if observations.vectors:
             self.vectors = mlp(sum(key.shape[0] for key in observations.vectors), sizes.units, sizes.layers)
             self.width += sizes.units
@@ -104,7 +108,7 @@ class Encoder(nn.Module):
         count = len(self.observations.vectors)
         vectors, images, tokens = scaled[:count], scaled[count:], []
         if vectors:
-            tokens.append(self.vectors(torch.cat(vectors, -1)))
+            tokens.append(self.vectors(torch.cat([x * size for x, size in zip(vectors, self.sizes, strict=True)], -1)))
         if images:
             tokens.append(self.images(images))
         return torch.cat(tokens, -1)

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from workbench.models.actions import Actions
-from workbench.models.distributions import Categorical, Joint, Normal, TwoHot, two_hot_bins
+from workbench.models.distributions import Categorical, Joint, Normal, TwoHot, symlog, two_hot_bins
 from workbench.models.layers import Layer, Output, mlp
 from workbench.settings import Settings
 
@@ -21,6 +21,12 @@ class TwoHotHead(nn.Module):
         self.mlp = mlp(width, sizes.units, layers)
         self.out = Output(sizes.units, sizes.bins, scale=0)
         self.register_buffer("bins", two_hot_bins(sizes.bins), persistent=False)
+        if sizes.reward_gain:
+            self.favour_the_centre()
+
+    def favour_the_centre(self) -> None:
+        """Far bins are so large that any weight on them drowns small differences in noise."""
+        self.out.bias.data = -2 * symlog(self.bins).abs()
 
     def forward(self, features: Tensor) -> TwoHot:
         return TwoHot(self.out(self.mlp(features)).float(), self.bins)

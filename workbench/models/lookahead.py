@@ -48,7 +48,7 @@ def lookahead_losses(agent: Any, batch: Batch, batch_states: State, features: Te
         tried = try_out(agent, each(states, lambda x: x[:STARTS, 0]), first, actions, settings)  # (tries, rows)
         now = torch.stack([tried.std(0).mean(), advantage.std()])
         spreads = agent.value_spreads.lerp(now, RETURN_RATE).where(agent.value_spreads > 0, now)
-        among_tried, among_real = spreads.clamp(min=1e-3)
+        among_tried, among_real = spreads.clamp(min=1e-3 * (agent.critic.unit if settings.reward_gain else 1))
     log_probs = torch.stack([choosing.log_prob(action) for action in actions])
     target = (OLD_POLICY_WEIGHT * log_probs.detach() - log_chance + tried / (TEMPERATURE * among_tried)).softmax(0)
     towards_tried = -(target * (log_probs - log_chance).log_softmax(0)).sum(0)
@@ -63,6 +63,8 @@ def lookahead_losses(agent: Any, batch: Batch, batch_states: State, features: Te
         "repval": ~batch.is_last[:, :-1] * agent.critic(features[:, :-1]).loss(replayed),
     }
     metrics = {"entropy": entropy.detach().mean(), "imagined_return": tried.mean(), "return_scale": among_tried}
+    if batch.weight is not None:
+        terms["repval"] = batch.weight * terms["repval"]
     return Losses(terms, batch_states, metrics, {"value_spreads": spreads})
 
 
@@ -94,5 +96,5 @@ def try_out(agent: Any, state: State, features: Tensor, actions: Tensor, setting
         bonus, state = extra_reward(agent, features, held), agent.imagine(state, held)
         features = agent.features(state)
         worth = worth + weight * (settings.reward_scale * agent.reward(features).mean() + bonus)
-        weight = weight * agent.continues(features).squeeze(-1).float().sigmoid()
+        weight = weight * agent.predict_discount(features)
     return (worth + weight * agent.slow_critic(features).mean()).view(actions.shape[:2])

@@ -15,6 +15,7 @@ from workbench.models.base import Batch, Losses, State, Terms, clipped, each, jo
 from workbench.models.lookahead import lookahead_losses
 from workbench.models.parts import named_losses
 from workbench.models.returns import RETURN_RATE, extra_reward, lambda_return, percentiles, replayed_returns
+from workbench.models.units import standardise_advantage
 
 if TYPE_CHECKING:
     from workbench.models.agent import Agent
@@ -30,11 +31,16 @@ def compute_losses(agent: Agent, batch: Batch) -> Losses:
     behaviour = (lookahead_losses if agent.settings.tries else actor_critic_losses)(agent, batch, states, features)
     terms = joined(
         prediction_losses(agent, features, batch),
+        memory_losses(agent, features, tokens, batch),
         mask_losses(agent, features, batch),
         dynamics_terms,
-        extra_losses(agent, features, batch._replace(tokens=tokens)),
+        extra_losses(agent, features, batch.with_tokens(tokens)),
         behaviour.terms,
     )
+    if batch.weight is not None:
+        terms |= {
+            name: batch.weight * terms[name] for name in terms.keys() & {"rew", "rew/ahead", "con", *dynamics_terms}
+        }
     return behaviour._replace(terms=terms)
 
 
@@ -51,11 +57,21 @@ def prediction_losses(agent: Agent, features: Tensor, batch: Batch) -> Terms:
     drawn = {f"obs/{name}": (detached if name in off else shaping)[name] for name in agent.observations.shapes}
     if batch.blind is not None:
         drawn = {name: loss.where(~batch.blind, settings.blind_weight * loss) for name, loss in drawn.items()}
-    return {
-        **drawn,
-        "rew": agent.reward(features).loss(batch.reward),
-        "con": F.binary_cross_entropy_with_logits(continues, settings.discount * ~batch.is_terminal, reduction="none"),
-    }
+    reward = agent.reward(features).loss(batch.reward)
+    going_on = F.binary_cross_entropy_with_logits(
+        continues, agent.learnt_discount * ~batch.is_terminal, reduction="none"
+    )
+    if settings.reward_gain:  # the 0 that stands for a first step's reward may lie far from any real one
+        reward, going_on = settings.reward_gain * reward * ~batch.is_first, settings.reward_gain * going_on
+    return {**drawn, "rew": reward, "con": going_on}
+
+
+def memory_losses(agent: Agent, features: Tensor, tokens: Tensor, batch: Batch) -> Terms:
+    if agent.memory is None:
+        return {}
+    gain = agent.settings.reward_gain
+    terms = agent.memory(features, tokens, batch, agent.reward.standardised(batch.reward) if gain else batch.reward)
+    return terms | {"rew/ahead": (gain or 1) * terms["rew/ahead"]}
 
 
 def mask_losses(agent: Agent, features: Tensor, batch: Batch) -> Terms:
@@ -82,26 +98,32 @@ def actor_critic_losses(agent: Agent, batch: Batch, states: State, replayed: Ten
     with torch.no_grad():
         bonus = extra_reward(agent, features[:-1], actions)
         reward = settings.reward_scale * agent.reward(features[1:]).mean() + bonus
-        discount = agent.continues(features).squeeze(-1).float().sigmoid()  # it has learnt γ·c
+        discount = agent.predict_discount(features)  # γ·c
         value = torch.cat([critic.mean(), agent.critic(features[-1:]).mean()])
         slow_value = agent.slow_critic(features[:-1]).mean()
         weight = discount[:-1].cumprod(0)
         returns = lambda_return(reward, discount[1:], value[1:], torch.full_like(reward, settings.return_lambda))
 
-        return_range = agent.return_range.lerp(percentiles(returns, RETURN_PERCENTILES), RETURN_RATE)  # equation 7
-        scale = (return_range[1] - return_range[0]).clamp(min=1)
-        advantage = (returns - value[:-1]) / scale
+        advantage = returns - value[:-1]
+        if settings.reward_gain:
+            advantage, scale, statistics = standardise_advantage(agent, advantage, weight)
+        else:
+            return_range = agent.return_range.lerp(percentiles(returns, RETURN_PERCENTILES), RETURN_RATE)  # equation 7
+            scale, statistics = (return_range[1] - return_range[0]).clamp(min=1), {"return_range": return_range}
+        advantage = advantage / scale
 
     entropy = policy.entropy()
     terms = {
         "policy": (-weight * (policy.log_prob(actions) * advantage + settings.entropy * entropy)).mean(0),  # equation 6
         "value": (weight * critic.loss(returns, slow_value)).mean(0),  # equation 5, and a pull towards the slow critic
-        "repval": replay_value_loss(agent, replayed[:, last], batch.at(last), returns[0]),
     }
+    if agent.loss_scale("repval") or not settings.explorers:
+        repval = replay_value_loss(agent, replayed[:, last], batch.at(last), returns[0])
+        terms["repval"] = repval if batch.weight is None else batch.weight * repval
     metrics = {"entropy": entropy.detach().mean(), "imagined_return": returns.mean(), "return_scale": scale}
     if agent.extra_reward is not None:
         metrics["extra_reward"] = bonus.mean()
-    return Losses(terms, states, metrics, {"return_range": return_range})
+    return Losses(terms, states, metrics, statistics)
 
 
 def replay_value_loss(agent: Agent, features: Tensor, steps: Batch, value: Tensor) -> Tensor:

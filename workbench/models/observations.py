@@ -1,7 +1,7 @@
 """How each key of an observation is treated, and the packed form that replay and the networks share.
 
 A packed observation is a dict of tensors by key name: images as uint8 (..., height, width, channels), and
-everything else as the float32 vector that `flatten` makes of it.
+everything else as the vector that `flatten` makes of it: in float32, or in float64 if the space's numbers need that.
 """
 
 import math
@@ -47,9 +47,17 @@ class VectorKey:
     def shape(self) -> tuple[int, ...]:
         return (flatdim(self.space),)
 
+    @cached_property
+    def dtype(self) -> Any:
+        """Float32 would hide small changes beside a large offset, as in a time stamp, until the mean is taken off."""
+        return np.float32 if self.classes or np.can_cast(self.space.dtype, np.float32) else np.float64
+
     def pack(self, value: Any) -> Tensor:
         flat = flatten(self.space, value)
-        return _finite(flat.float() if isinstance(flat, Tensor) else torch.from_numpy(np.array(flat, np.float32)))
+        if not isinstance(flat, Tensor):
+            flat = torch.from_numpy(np.array(flat, self.dtype))
+        _finite(narrow := flat.float())
+        return narrow if self.dtype == np.float32 else flat.double()
 
     def unpack(self, flat: Tensor) -> Any:
         # Real environments overstep their float bounds, which `nearest` would clip to.
@@ -61,7 +69,7 @@ class ImageKey:
     name: str
     path: nested.Path
     space: gym.spaces.Box
-    kind = "image"
+    kind, dtype = "image", np.uint8
 
     @cached_property
     def axes(self) -> tuple[int, int]:
@@ -79,6 +87,10 @@ class ImageKey:
     def range(self) -> tuple[float, float]:
         return float(self.space.low.min()), float(self.space.high.max())
 
+    @cached_property
+    def _seen(self) -> set[str]:
+        return set()
+
     def pack(self, value: Any) -> Tensor:
         image = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, order="C"))
         rank, (low, high) = len(self.space.shape), self.range
@@ -86,13 +98,12 @@ class ImageKey:
             raise ValueError(f"expected a shape that ends in {self.space.shape}, got {tuple(image.shape)}")
         if image.dtype != torch.uint8 or (low, high) != (0, 255):
             levels = (_finite(image.float()) - low) * (255 / (high - low))
-            if self.space.dtype == np.uint8 and levels.frac().any() and levels.max() <= 1:
-                raise ValueError("its values lie between 0 and 1, but its space holds whole numbers up to 255")
-            if high == 255 and 0 < levels.max() <= 1 and levels.frac().any():
-                warnings.warn(
-                    f"The image {self.name!r} has a frame between 0 and 1, which is rounded to black since its space "
-                    "goes up to 255. If all frames are like it, declare Box(0, 1, ...).",
-                    stacklevel=1,
+            if high == 255 and levels.max() > 1:
+                self._seen.add("bright")  # after which a dark frame is only dark
+            elif high == 255 and levels.frac().any() and not self._seen:
+                raise ValueError(
+                    "its values lie between 0 and 1, but its space goes up to 255, so they would be rounded to black. "
+                    "Declare Box(0, 1, ...), or multiply the frames by 255"
                 )
             if (levels - 127.5).abs().gt(130).any():
                 warnings.warn(f"The image {self.name!r} is clipped to its space's {low} to {high}.", stacklevel=1)

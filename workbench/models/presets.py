@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from typing import Any
 
-from workbench.models.actions import Actions
 from workbench.models.observations import Observations
 
 
@@ -12,7 +11,7 @@ def widths(deter: int, hidden: int, classes: int, depth: int, units: int, stoch:
 
 
 SIZES = {
-    "quick": widths(deter=128, hidden=64, classes=8, depth=4, units=64, stoch=16, layers=1),
+    "quick": widths(deter=128, hidden=64, classes=8, depth=4, units=64, stoch=16, layers=2),
     "quick_pixels": widths(deter=128, hidden=128, classes=16, depth=4, units=128, stoch=32, layers=1),
     # The paper's names.   deter, hidden, classes, depth, units
     "1m": widths(512, 64, 4, 4, 64),
@@ -37,106 +36,48 @@ SIZES = {
 PRESETS: dict[str, dict[str, Any]] = {
     "quick": dict(
         size="quick",
-        bins=127,
-        gain=100.0,
+        bins=101,
+        linked_prior=True,
+        memory=True,
+        gain=50.0,
+        balance=True,
+        reward_gain=10.0,
         rescale=True,
-        envs=8,
-        prefill=512,
-        train_ratio=16.0,
+        envs=16,
+        explorer_share=0.25,
+        prefill=2048,
+        train_ratio=12.0,
         batch_size=32,
-        batch_length=8,
-        ending_share=0.25,
-        return_lambda=1.0,
-        horizon=30,
-        imagine_last=2,
-        entropy=0.01,
-        free_nats=0.1,
+        batch_length=6,
+        discount=0.99,
+        return_lambda=0.85,
+        horizon=8,
+        imagine_last=4,
+        entropy=0.03,
+        free_nats=0.0,
         lr=5e-3,
         muon_lr=0.02,
         warmup=20,
         lr_decay=500,
-        actor_lr_share=0.25,
-        slow_rate=0.1,
+        actor_lr_share=0.4,
+        slow_rate=0.3,
     ),
     "paper": {},
     "atari100k": dict(train_ratio=256.0, replay_size=110_000),
     "dmc_proprio": dict(size="1m", train_ratio=1024.0, envs=16),
 }
-# How `quick` adapts. A later group overrides an earlier one.
-QUICK_WITH_DISCRETE_KEYS = dict(
-    envs=16,
-    prefill=1024,
-    train_ratio=4.0,
-    batch_length=4,
-    ending_share=0.0,
-    event_share=0.25,
-    discount=0.98,
-    return_lambda=0.8,
-    horizon=8,
-    imagine_last=4,
-    loss_scales={"obs": 5.0},
-)
-QUICK_WITH_WIDE_VECTORS = dict(
-    gain=1000.0,
-    envs=16,
-    train_ratio=8.0,
-    batch_size=64,
-    batch_length=4,
-    ending_share=0.0,
-    discount=0.97,
-    return_lambda=0.8,
-    horizon=8,
-    entropy=0.005,
-    actor_lr_share=0.4,
-)
-QUICK_WITH_CONTINUOUS_ACTIONS = dict(
-    layers=2,
-    prefill=1024,
-    train_ratio=24.0,
-    batch_length=6,
-    discount=0.98,
-    return_lambda=0.9,
-    horizon=10,
-    imagine_last=4,
-    entropy=1e-3,
-    actor_lr_share=0.4,
-)
-QUICK_WITH_IMAGES = dict(
-    size="quick_pixels",
-    image_net="lines",
-    gain=2000.0,
-    envs=2,
-    prefill=1024,
-    train_ratio=32.0,
-    batch_size=16,
-    batch_length=8,
-    horizon=15,
-    free_nats=1.0,
-    lr=4e-3,
-    muon_lr=0.01,
-    lr_decay=1000,
-)
-WIDE, FEW_CLASSES = 100, 100  # numbers in all the vector keys, and classes in all the discrete ones
+WIDE = 100  # numbers in all the vector keys, past which `quick` takes wider layers
 # A GPU takes about as long for a far larger batch. The updates per step stay as they are.
 GPU_BATCH_FACTOR = 4
 
 
-def adapt_quick(observations: Observations, actions: Actions, on_gpu: bool, given: Collection[str]) -> dict[str, Any]:
-    """`quick` for these spaces. Its widths give way if the user has `given` a size or one of them."""
-    values, sized, vectors = dict(PRESETS["quick"]), {}, observations.vectors
-    width, counts = sum(key.shape[0] for key in vectors), [count for key in vectors for count in key.classes]
-    larger = dict(deter=256, hidden=128, units=128, layers=2)
-    if not observations.images and all(key.classes for key in vectors):
-        values |= QUICK_WITH_DISCRETE_KEYS
-        sized = dict(stoch=len(counts), classes=3 * max(counts)) if width <= FEW_CLASSES else larger
-    elif not observations.images and width > WIDE:
-        values, sized = values | QUICK_WITH_WIDE_VECTORS, larger
-    if {"size", *sized}.isdisjoint(given):
-        values |= sized
-    if not all(discrete for discrete, _ in actions.components):
-        values |= QUICK_WITH_CONTINUOUS_ACTIONS
+def adapt_quick(observations: Observations, on_gpu: bool, given: Collection[str]) -> dict[str, Any]:
+    """One recipe, whose networks follow the observations. Its widths give way if the user has `given` a size."""
+    values = dict(PRESETS["quick"])
     if observations.images:
-        values |= QUICK_WITH_IMAGES
+        values |= dict(size="quick_pixels", image_net="lines")
+    elif sum(key.shape[0] for key in observations.vectors) > WIDE and "size" not in given:
+        values |= dict(hidden=128, units=128, layers=1)
     if on_gpu:
         values |= {name: GPU_BATCH_FACTOR * values[name] for name in ("batch_size", "train_ratio")}
         values["imagine_last"] = None

@@ -13,10 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from workbench.models import rng
 from workbench.models.base import Deferred, State
 from workbench.models.distributions import LatentProbs, kl, sample_latent
-from workbench.models.layers import BlockLinear, Layer, Linear, NormAct, keep_magnitude, mlp, tanh
-from workbench.settings import Settings
+from workbench.models.layers import BlockLinear, Layer, Linear, NormAct, Output, keep_magnitude, mlp, tanh
+from workbench.settings import BLOCKS, Settings
+
+LINK_RATE = 8.0  # multiplies the links, which must grow to several nats within a few hundred updates
 
 
 class Core(nn.Module):
@@ -32,9 +35,16 @@ class Core(nn.Module):
         self.gates = BlockLinear(sizes.deter, 3 * sizes.deter)
         if sizes.gain:
             keep_magnitude(self.from_action, 1.0)
+        # With `memory`, the action multiplies the inputs, and some units start out keeping their value for many steps.
+        self.action_gates = Output(actions, 3 * sizes.hidden, scale=actions**0.5) if sizes.memory else None
+        if self.action_gates is not None:
+            nn.init.ones_(self.action_gates.bias)
+            self.gates.bias.data.view(BLOCKS, 3, -1)[:, 2] = torch.linspace(1, -3, sizes.deter // BLOCKS)
 
     def forward(self, deter: Tensor, stoch: Tensor, action: Tensor) -> Tensor:
         shared = torch.cat([self.from_deter(deter), self.from_stoch(stoch), self.from_action(action)], -1)
+        if self.action_gates is not None:
+            shared = shared * self.action_gates(action)
         hidden = self.hidden_norm(self.hidden(deter, shared).flatten(-2))
         gates = self.gates(hidden).float().unflatten(-1, (3, -1))  # (..., block, gate, deter in block)
         reset, candidate, update = gates.movedim(-2, 0).flatten(-2)
@@ -52,6 +62,56 @@ class Posterior(nn.Module):
         return self.probs(self.logits(self.layer(torch.cat([deter, tokens], -1))))  # (..., stoch, classes)
 
 
+class Prior(nn.Sequential):
+    def __init__(self, sizes: Settings) -> None:
+        width = sizes.stoch * sizes.classes
+        super().__init__(*mlp(sizes.deter, sizes.hidden, 2), Linear(sizes.hidden, width), LatentProbs(sizes.classes))
+
+    def forward(self, deter: Tensor, stoch: Tensor | None = None) -> Tensor:
+        """The (..., stoch, classes) probabilities. No latent depends on the others' classes in `stoch`."""
+        return super().forward(deter)
+
+
+class LinkedPrior(nn.Module):
+    """Not in the paper, whose prior draws each latent by itself.
+
+    An event that changes several latents at once, such as a win, then never happens whole in a dream. Here they are
+    drawn in turn, and the class of each adds to the logits of those after it.
+    """
+
+    later: Tensor
+
+    def __init__(self, sizes: Settings) -> None:
+        super().__init__()
+        self.classes, width = sizes.classes, sizes.stoch * sizes.classes
+        self.logits = nn.Sequential(*mlp(sizes.deter, sizes.hidden, 2), Linear(sizes.hidden, width))
+        self.links = nn.Parameter(torch.zeros(width, width))
+        latent = torch.arange(width) // sizes.classes
+        self.register_buffer("later", LINK_RATE * (latent[:, None] < latent), persistent=False)
+
+    def forward(self, deter: Tensor, stoch: Tensor | None = None) -> Tensor:
+        """The (..., stoch, classes) probabilities of each latent, given those before it in `stoch`.
+
+        Without `stoch` it draws them, by the Gumbel-max trick, and gives the one-hot classes.
+        """
+        logits, links = self.logits(deter).float(), self.links * self.later
+        if stoch is not None:
+            return self._probs(logits + stoch @ links)
+        with torch.no_grad():
+            noisy = logits - rng.uniform(logits.shape, logits.device).log().neg().log()
+            for latent, its_links in enumerate(links.split(self.classes)[:-1]):
+                noisy += F.embedding(noisy.narrow(-1, latent * self.classes, self.classes).argmax(-1), its_links)
+            noisy = noisy.unflatten(-1, (-1, self.classes))
+            drawn = torch.zeros_like(noisy).scatter_(-1, noisy.argmax(-1, keepdim=True), 1.0)
+        if not logits.requires_grad:
+            return drawn
+        probs = self._probs(logits + drawn.flatten(-2) @ links)
+        return drawn + (probs - probs.detach())
+
+    def _probs(self, logits: Tensor) -> Tensor:
+        return logits.unflatten(-1, (-1, self.classes)).mT.softmax(-2).mT + 1e-8
+
+
 class RSSM(nn.Module):
     """DreamerV3's dynamics. Its first four methods are all that a `dynamics=` of your own needs."""
 
@@ -60,11 +120,7 @@ class RSSM(nn.Module):
         self.sizes = sizes
         self.core = Core(actions, sizes)
         self.posterior = Posterior(tokens, sizes)
-        self.prior = nn.Sequential(
-            *mlp(sizes.deter, sizes.hidden, 2),
-            Linear(sizes.hidden, sizes.stoch * sizes.classes),
-            LatentProbs(sizes.classes),
-        )
+        self.prior = (LinkedPrior if sizes.linked_prior else Prior)(sizes)
 
     def initial(self, rows: int = 1) -> State:
         zeros = next(self.parameters()).new_zeros
@@ -74,19 +130,21 @@ class RSSM(nn.Module):
         """One step that sees an observation: the sample comes from the posterior."""
         deter = self.core(state["deter"], state["stoch"], action)
         posterior = self.posterior(deter, tokens)
-        return {"deter": deter, "stoch": sample_latent(posterior)}, Deferred(self.losses, deter, posterior)
+        stoch = sample_latent(posterior)
+        return {"deter": deter, "stoch": stoch}, Deferred(self.losses, deter, posterior, stoch)
 
     def imagine(self, state: State, action: Tensor) -> State:
         """One step with no observation: the sample comes from the prior."""
         deter = self.core(state["deter"], state["stoch"], action)
-        return {"deter": deter, "stoch": sample_latent(self.prior(deter))}
+        prior = self.prior(deter)
+        return {"deter": deter, "stoch": prior.flatten(-2) if self.sizes.linked_prior else sample_latent(prior)}
 
     def features(self, state: State) -> Tensor:
         return torch.cat([state["deter"], state["stoch"]], -1)
 
-    def losses(self, deter: Tensor, posterior: Tensor) -> dict[str, Tensor]:
+    def losses(self, deter: Tensor, posterior: Tensor, stoch: Tensor) -> dict[str, Tensor]:
         """Equation 3: one KL, which trains the prior as "dyn" and the posterior as "rep"."""
-        prior = self.prior(deter)
+        prior = self.prior(deter, stoch.detach())
         return {
             "dyn": kl(posterior.detach(), prior).clamp(min=self.sizes.free_nats),
             "rep": kl(posterior, prior.detach()).clamp(min=self.sizes.free_nats),
@@ -94,7 +152,7 @@ class RSSM(nn.Module):
 
     def latents(self, state: State, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """For the latents view: the posterior and the prior of a state that has observed `tokens`."""
-        return self.posterior(state["deter"], tokens), self.prior(state["deter"])
+        return self.posterior(state["deter"], tokens), self.prior(state["deter"], state["stoch"])
 
     def to_replay(self, state: State) -> State:
         """Replay keeps each latent's class, which is far smaller than its one-hot vector."""

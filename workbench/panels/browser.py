@@ -12,8 +12,8 @@ import pandas as pd
 from workbench.checks import check_names
 from workbench.experiment import Experiment, Folder
 from workbench.models.parts import PARTS
-from workbench.panels.base import Panel, code, column, menu, row, short_path
-from workbench.panels.episodes import DreamPanel, EpisodePanel, LatentsPanel
+from workbench.panels.base import Panel, code, column, menu, refill, row, short_path
+from workbench.panels.episodes import DreamPanel, LatentsPanel
 from workbench.panels.session import RUNS, preset_of, saved_at
 from workbench.panels.training import TrainingPanel
 from workbench.runs.folder import INDEX, RunFolder
@@ -49,10 +49,10 @@ def _read_run(path: Path) -> dict[str, Any]:
 
 
 class RunBrowser(Panel):
-    """The runs in a folder, or in that of a `TrainingPanel`. Any of them opens in the dream or the latents view.
+    """The runs in a folder, or in that of a `TrainingPanel`. Any of them can be looked at, trained or deleted.
 
     `own` is for runs that need your code: `env=`, and parts such as `encoder=`. `table` is what `saved_runs` gives,
-    and `experiment` is the run that was opened last, loaded without its replay.
+    and `experiment` is the run that was opened last, with its replay only if that was to train it.
     """
 
     def __init__(self, source: Folder | TrainingPanel = RUNS, **own: Any) -> None:
@@ -63,10 +63,13 @@ class RunBrowser(Panel):
         self.experiment: Experiment | None = None
         self._own, self._opened = own, self.on_close.enter_context(contextlib.ExitStack())
         self._list, self._title, self._run = widgets.HTML(), widgets.HTML(), menu("Run", {}, 420)
-        kinds = [("Open dream", "moon-o", DreamPanel), ("Open latents", "th", LatentsPanel)]
+        kinds: list[Any] = [("Open dream", "moon-o", DreamPanel), ("Open latents", "th", LatentsPanel)]
+        kinds.append(("Train further", "play", TrainingPanel))
         self._buttons = [self.button(label, icon, self._open, kind) for label, icon, kind in kinds]
+        self._buttons.append(self.button("Delete…", "trash", self._ask))
         choices = row(self._run, *self._buttons, self.button("Refresh", "refresh", self._read))
-        self.controls.children = [column(self._list, choices, self._title)]
+        self._question = row()
+        self.controls.children = [column(self._list, choices, self._question, self._title)]
         self._read()
         if isinstance(source, TrainingPanel):
             self.observe(source.session, "revision", lambda: self.attempt(self._read))
@@ -84,14 +87,29 @@ class RunBrowser(Panel):
         for control in self._run, *self._buttons:
             control.disabled = not runs
 
-    def _open(self, kind: type[EpisodePanel]) -> None:
+    def _ask(self) -> None:
+        delete = self.button(f"Delete {short_path(self._run.value)} for good", "trash", self._delete, self._run.value)
+        delete.button_style = "danger"
+        refill(self._question, [delete, self.button("Keep it", "", refill, self._question, [])])
+
+    def _delete(self, path: Path) -> None:
+        refill(self._question, [])
+        self._close_run()
+        RunFolder(path).delete()
+        self._read()
+
+    def _close_run(self) -> None:
         self.body.children, self._title.value, self.experiment = [], "", None
         self._opened.close()
+
+    def _open(self, kind: Any) -> None:
+        self._close_run()
         index = RunFolder(path := self._run.value).index
         needed = [*index["parts"], *["env"] * (index["env"]["name"] is None)] if index else []
         if missing := [f"{name}=..." for name in needed if name not in self._own]:
             raise ValueError(f"This run needs code of your own. Pass it: RunBrowser(folder, {', '.join(missing)}).")
-        self.experiment = exp = Experiment.load(path, replay=False, **{name: self._own[name] for name in needed})
+        own = {name: self._own[name] for name in needed}
+        self.experiment = exp = Experiment.load(path, replay=kind is TrainingPanel, **own)
         self._opened.callback(exp.close)
         self._title.value = f"{code(short_path(path))}, at {counted(exp.steps, 'step')}"
         self.body.children = [self._opened.enter_context(contextlib.closing(kind(exp))).widget]

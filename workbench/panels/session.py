@@ -101,6 +101,13 @@ class Session(Worker):
             self.stop()
             self._open(env, preset, afresh)
 
+    def experiments(self) -> dict[str, Experiment]:
+        """Those of this environment by preset, with any that is only on the disk so far."""
+        for preset in self.presets if self.env else ():
+            if (self.env, preset) not in self.opened and saved_at(self._latest(preset)):
+                self.opened = {(self.env, preset): self._make(preset)} | self.opened
+        return {preset: exp for (env, preset), exp in self.opened.items() if env == self.env}
+
     def announce(self, always: bool = True) -> None:
         """Tell the observers. Unless `always`, only if something else has trained the experiment."""
         totals = (self._current.steps, self._current.updates) if isinstance(self._current, Experiment) else (0, 0)
@@ -120,18 +127,19 @@ class Session(Worker):
                 if exp.steps and not exp.is_behind:
                     exp.save()  # in case its last save failed
                 self.opened.pop(key).close()
-            self._current = self.opened[key] = self.opened.pop(key) if key in self.opened else self._make(afresh)
+            exp = self.opened.pop(key) if key in self.opened else self._make(self.preset, afresh)
+            self._current = self.opened[key] = exp
         except Exception as error:
             self._current = error
         finally:
             self.opening = False
         self.announce()
 
-    def _make(self, afresh: bool) -> Experiment:
-        path, seed = self._latest(self.preset, afresh), 0
+    def _make(self, preset: str, afresh: bool = False) -> Experiment:
+        path, seed = self._latest(preset, afresh), 0
         if path is not None:  # each new run has the next seed
             seed = RunFolder(path).index["settings"]["seed"] if saved_at(path) else int(path.name.split("-")[-1]) - 1
-        return Experiment(self.env, **{"seed": seed, **self.options, "preset": self.preset, "folder": path})
+        return Experiment(self.env, **{"seed": seed, **self.options, "preset": preset, "folder": path})
 
     def _latest(self, preset: str, afresh: bool = False) -> Path | None:
         """The folder with the highest number, or the next. Other options make another run, so they are in the name."""

@@ -1,12 +1,12 @@
 """Start and stop training, and watch the curves, the reconstructions and a dream."""
 
 import dataclasses
+import math
 import weakref
 from html import escape
 from typing import Any
 
 import ipywidgets as widgets
-import pandas as pd
 from pydantic import SkipValidation
 
 from workbench import views
@@ -18,14 +18,12 @@ from workbench.panels.picker import EnvironmentPicker
 from workbench.panels.session import RUNS, Session, paced, preset_label
 from workbench.panels.stage import Stage
 from workbench.runs.folder import RunFolder
-from workbench.views.metrics import curve, totals
+from workbench.views.metrics import totals
 from workbench.views.view import MAX_TRACES, View, counted, to_png
 
 PREVIEW_STEPS, PREVIEW_STEPS_PER_SECOND = 100, 4
 DREAM_START, DREAM_STEPS = 30, 16
 MAIN_CURVES = 4
-SMALL_THINGS = "The share of small, moving things, such as a ball, that are drawn.\nHealthy: rises towards 1."
-_measured = weakref.WeakKeyDictionary[Experiment, dict[int, tuple[int, float, float]]]()  # of the preview, by step
 
 
 class TrainingPanel(Panel):
@@ -88,8 +86,8 @@ class TrainingPanel(Panel):
 
     @property
     def experiments(self) -> dict[str, Experiment]:
-        """The picked environment's experiment for each model that the menu has been on, by its preset."""
-        return {preset: exp for (env, preset), exp in self.session.opened.items() if env == self.session.env}
+        """The picked environment's experiment for each model that the menu has been on or that has a saved run."""
+        return self.session.experiments()
 
     def start(self) -> None:
         """Press Start. Training goes on in the background; `stop` ends it."""
@@ -155,8 +153,9 @@ class TrainingPanel(Panel):
         elif exp not in self._episodes:
             self._episodes[exp] = exp.record(PREVIEW_STEPS, policy="random")
         seen = views.reconstruction(exp, episode := self._episodes[exp])
-        if exp.updates:
-            _measured.setdefault(exp, {})[exp.steps] = exp.steps, seen.relative_error, seen.small_things
+        measures = {name: x for name in ("relative_error", "small_things") if not math.isnan(x := getattr(seen, name))}
+        if exp.updates and measures and self.session.running:
+            exp.trainer.log(measures)
         text = [f"{seen.title}." if exp.updates else "Before the first update."]
         text += [f"These are the first {MAX_TRACES} of {len(seen.traces)} values."] * (len(seen.traces) > MAX_TRACES)
         self.stage.show(dataclasses.replace(seen, text=[" ".join(text)], captions=(), traces=seen.traces[:MAX_TRACES]))
@@ -168,15 +167,11 @@ class TrainingPanel(Panel):
 
     def _draw_curves(self) -> None:
         exp = self.experiment
-        measured = pd.DataFrame(
-            list(_measured.get(exp, {}).values()), columns=["step", "relative_error", "Small things"]
-        )
-        previews = [curve(measured, "relative_error"), curve(measured, "Small things")._replace(note=SMALL_THINGS)]
         score, *logged = views.curves(exp).charts
         if not len(score.x):
             score = score._replace(note="No training game has ended yet.")
         logged.sort(key=lambda chart: chart.title == views.METRICS["length"][0])  # after the losses
-        charts = [score, *(chart for chart in [*previews, *logged] if len(chart.x))]
+        charts = [score, *(chart for chart in logged if len(chart.x))]
         self._curves.show(View(title="Curves", charts=charts if self._all.value else charts[:MAIN_CURVES]))
         self._advice.value = warnings(exp.advice().values())
 

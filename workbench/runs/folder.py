@@ -158,6 +158,17 @@ class RunFolder:
             os.close(directory)
         self._remove_unlisted()
 
+    def delete(self) -> None:
+        """Remove the run's own files, and the folder if nothing else is in it."""
+        with self.writing():
+            for path in [self.path / INDEX, *self.path.iterdir()]:
+                if path.name in (INDEX, DRAFT, LABELS) or _DATA_FILE.fullmatch(path.name):
+                    path.unlink(missing_ok=True)
+        (self.path / LOCK).unlink(missing_ok=True)
+        if not any(self.path.iterdir()):
+            self.path.rmdir()
+        self.index = {}
+
     def _remove_unlisted(self) -> None:
         listed = (self._read_index() or self.index).get("files", {})
         self._stamps = {name: stamp for name, stamp in self._stamps.items() if name in listed}

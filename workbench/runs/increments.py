@@ -10,7 +10,7 @@ from workbench.data.replay import Replay
 from workbench.runs import migrations
 from workbench.runs.folder import RunFolder
 
-BYTES_PER_FILE = 2**27  # of steps, which bounds the extra memory that a save or a load takes
+BYTES_PER_FILE = 2**27  # of steps or states, which bounds the extra memory that a save or a load takes
 MOST_COPIES = 3  # of the latent states in the listed files, before they are written once more in full
 FEW_ROWS = 1000  # a last file of metrics with fewer is written again with the new rows, so that files stay few
 
@@ -35,12 +35,14 @@ def save_replay(replay: Replay, folder: RunFolder, number: int) -> tuple[dict[st
     changed = replay.written[streams, positions] > earlier["clock"]
     if not latents or sum(part["rows"] for part in latents) + changed.sum() > MOST_COPIES * len(streams):
         latents, changed = [], np.ones_like(changed)
-    if changed.any():
-        slots, name = (streams[changed], positions[changed]), f"latents-{number:06}.safetensors"
+    streams, positions = streams[changed], positions[changed]
+    count = max(1, BYTES_PER_FILE // sum(replay.arrays[field][0, 0].nbytes for field in replay.rewritten))
+    for at in range(0, len(streams), count):
+        slots = streams[at : at + count], positions[at : at + count]
         rows = {field: replay.arrays[field][slots] for field in replay.rewritten}
-        rows |= {"stream": slots[0], "position": slots[1]}
-        files |= folder.write(name, safetensors.numpy.save(rows))
-        latents.append({"file": name, "rows": int(changed.sum())})
+        name = f"latents-{number:06}-{len(latents)}.safetensors"
+        files |= folder.write(name, safetensors.numpy.save(rows | {"stream": slots[0], "position": slots[1]}))
+        latents.append({"file": name, "rows": len(slots[0])})
 
     return {"steps": steps, "latents": latents}, {part["file"]: files[part["file"]] for part in steps + latents}
 

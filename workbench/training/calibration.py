@@ -1,14 +1,11 @@
 """Fitting each observation key's scale to the data, at the first update and whenever the data has outgrown it."""
 
-import warnings
-
-import numpy as np
 import torch
 
 from workbench.data.replay import Replay
 from workbench.models.base import Model
 from workbench.models.observations import Packed
-from workbench.models.scaling import ROUNDING, Scale
+from workbench.models.scaling import Scale
 
 SAMPLE_STEPS = 1000
 GROWTH = 1.5  # of an element's spread, below which it keeps its scale
@@ -22,9 +19,9 @@ def keep_calibrated(model: Model, replay: Replay, batch: Packed, updates: int) -
     """Call it before each update. It keeps no state but the scales, so a resumed run does the same."""
     scales = [module for module in model.encoder.modules() if isinstance(module, Scale)]
     if not updates:
-        _warn_of_rounding(model, sample := _sample(replay))
+        sample = _sample(replay)
         for scale in model.modules():
-            if isinstance(scale, Scale) and not scale.calibrated:  # loaded weights come with their own
+            if isinstance(scale, Scale):
                 scale.calibrate(sample[scale.name])
     learning = [weight.requires_grad for weight in model.encoder.parameters()]
     if not model.settings.rescale or (learning and not any(learning)):
@@ -42,17 +39,3 @@ def _sample(replay: Replay) -> Packed:
     streams, positions = replay.slots(replay.oldest, replay.added)
     spread = slice(None, None, max(1, len(streams) // SAMPLE_STEPS))
     return replay.observations((streams[spread], positions[spread]))
-
-
-def _warn_of_rounding(model: Model, sample: Packed) -> None:
-    """Such as a time stamp, whose changes are lost in the float32 that replay holds."""
-    for key in model.observations.vectors:
-        variance, mean = torch.var_mean(sample[key.name].double(), 0, correction=0)
-        lost = (variance.sqrt() < 4 * ROUNDING * mean.abs()) & ((variance > 0) | (mean.abs() > 1e5))
-        if not key.classes and np.dtype(key.space.dtype).itemsize > 2 and lost.any() and mean[lost].abs().max() > 1e3:
-            warnings.warn(
-                f"Observation key {key.name!r} stays so close to {mean[lost].abs().max():.4g} that float32, in which "
-                "the model reads it, hides its changes. If they matter, subtract that offset with "
-                "gymnasium.wrappers.TransformObservation.",
-                stacklevel=1,
-            )

@@ -4,6 +4,8 @@ import ctypes
 import functools
 import os
 import platform
+import shutil
+import warnings
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -11,10 +13,18 @@ import torch
 from workbench.checks import check_names
 
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3  # from glibc's malloc.h
+CPU_BUILD = (
+    "This machine has an NVIDIA driver, but this PyTorch was built without CUDA. To use the GPU, run: pip install "
+    "--force-reinstall torch --index-url https://download.pytorch.org/whl/cu130. Or pass device='cpu'."
+)
 
 
 def choose_device(name: str) -> torch.device:
     check_names("device", [name.partition(":")[0]], ("auto", "cpu", "cuda"), {"gpu": "cuda"})
+    if name != "cpu" and torch.version.cuda is None and shutil.which("nvidia-smi"):
+        if name != "auto":
+            raise ValueError(CPU_BUILD)
+        warnings.warn(f"Training runs on the CPU. {CPU_BUILD}", stacklevel=1)
     device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
     if device.type == "cuda" and not torch.cuda.is_available():
         raise ValueError(f"device={name!r} was asked for, but PyTorch finds no CUDA device here. Use device='cpu'.")

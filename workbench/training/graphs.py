@@ -76,6 +76,11 @@ def in_live_graph(weight: Tensor) -> bool:
     return edge(weight).node.metadata.pop("workbench", False)
 
 
+def replaced_buffers(model: torch.nn.Module, before: dict[str, Tensor]) -> list[str]:
+    """Such as by `self.mean = 0.99 * self.mean + x`. A graph would read the old one for ever."""
+    return [name for name, x in model.named_buffers() if name in before and x.data_ptr() != before[name].data_ptr()]
+
+
 class CudaGraphed:
     """`function(model, *arguments)`, whose arguments and results are nests of tensors that keep their shapes.
 
@@ -117,7 +122,7 @@ class CudaGraphed:
 
     def _rehearse(self) -> Any:
         """A failed capture can leave PyTorch's allocator broken, so the first call looks for what would fail it."""
-        watch = HostWatch()
+        watch, buffers = HostWatch(), dict(self.inputs[0].named_buffers())
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):
             if self.calls == 1:
@@ -128,6 +133,8 @@ class CudaGraphed:
         self.stream.synchronize()
         if watch.found:
             self._give_up(f"{watch.found[0]}() has to wait for the device")
+        elif moved := replaced_buffers(self.inputs[0], buffers):
+            self._give_up(f"the buffer {moved[0]} is replaced, where a graph needs it changed in place, as by copy_")
         return outputs
 
     def _capture(self, model: torch.nn.Module) -> None:
@@ -139,7 +146,8 @@ class CudaGraphed:
                 stacklevel=1,
             )
         graph = torch.cuda.CUDAGraph()
-        graph.register_generator_state(self.generator)
+        if torch.__version__ < "2.14":  # which finds the generator by itself
+            graph.register_generator_state(self.generator)
         recording = torch.cuda.graph(graph, stream=self.stream, capture_error_mode="thread_local")
         try:
             # The second restores the stream if the third cannot end.

@@ -20,9 +20,10 @@ class Learner:
     def __init__(self, model: Model) -> None:
         self.optimizer = Optimizer(model.settings, model.device)
         self.applying = False  # set as the weights begin to change; whoever counts the update clears it
+        self.buffers_before: list[tuple[Tensor, Tensor]] = []  # each of a user's, and its value before this update
 
     def update(self, model: Model, batch: Batch) -> Result:
-        buffers = [(buffer, buffer.clone()) for part in model.own_parts for buffer in part.buffers()]
+        buffers = self.buffers_before = [(x, x.clone()) for part in model.own_parts for x in part.buffers()]
         total, losses, gradients = compute_gradients(model, batch, weights := trainable(model))
         metrics = {
             "loss": total,

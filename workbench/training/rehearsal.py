@@ -1,6 +1,7 @@
 """Computing the losses once on made-up steps, so that a mistake or a lack of memory shows before any training."""
 
 import math
+import traceback
 
 import torch
 
@@ -32,6 +33,9 @@ def rehearse(model: Model) -> None:
             with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
                 losses = model.losses(batch)
     except Exception as error:
+        if type(error) in (RuntimeError, IndexError) and (line := _own_line(model, error)):
+            shapes = f"An action has {model.actions.width} values, and the observations are {model.observations.shapes}"
+            raise type(error)(f"{error}\nOn a made-up batch, that came from {line}\n{shapes}.") from None
         error.add_note("This came from trying the model on a made-up batch, before training.")
         raise
     finally:
@@ -47,6 +51,17 @@ def rehearse(model: Model) -> None:
     check_memory(f"Training with {what}", need, model.device)
 
 
+def _own_line(model: Model, error: Exception) -> str:
+    """The innermost line of the traceback that is in a method of the user's modules. Torch's own tell them little."""
+    own, found = [module for part in model.own_parts for module in part.modules()], ""
+    frames = zip(traceback.walk_tb(error.__traceback__), traceback.extract_tb(error.__traceback__), strict=True)
+    for (frame, _), place in frames:
+        module, package = frame.f_locals.get("self"), frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("torch", "workbench") and any(module is one for one in own):
+            found = f"line {place.lineno}, in your {type(module).__name__}.{place.name}: {place.line}"
+    return found
+
+
 def _check_losses(model: Model, losses: Losses) -> None:
     if not any(term.requires_grad for term in losses.terms.values()):
         raise ValueError("The model has no loss with a gradient. Return one from its method loss.")
@@ -54,7 +69,7 @@ def _check_losses(model: Model, losses: Losses) -> None:
         if name.partition("/")[0] in ("extra", "extra_reward") and not term.requires_grad:
             raise ValueError(f"Your loss {name!r} must be a tensor that has a gradient, not a constant.")
     groups = [name[:at] for name in losses.terms for at, letter in enumerate(name) if letter == "/"]
-    named = [name for name in model.settings.loss_scales if name != "mask"]  # which comes with the first action mask
+    named = [name for name in model.settings.loss_scales if name not in ("mask", "repval")]  # which may come later
     check_names("loss in loss_scales", named, dict.fromkeys([*losses.terms, *groups]))
 
 

@@ -1,10 +1,11 @@
 """Everything that changes as a run goes on, and the rule for what happens next: collect, or update."""
 
+import contextlib
 import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from workbench.models.nested import prefixed, under
 from workbench.models.rng import Rng
 from workbench.training.calibration import keep_calibrated
 from workbench.training.devices import is_async_device, keep_freed_memory
+from workbench.training.explorers import explore
 from workbench.training.graphs import CudaGraphed
 from workbench.training.learner import Learner, Result
 
@@ -95,13 +97,16 @@ class Trainer:
             self.collector.choose()  # now, since acting would have to wait for the update
         if self.drawn and self.drawn.batch.mask is None and self.replay.has_masks:  # the first has come since
             self.drawn = None
-        drawn, self.drawn = self.drawn or model.sample(self.replay), None
-        if settings.gain:
-            keep_calibrated(model, self.replay, drawn.batch.observation, self.updates)
         try:
-            self.learner.applying = self.graphed  # a graph cannot be stopped half-way
-            with self.rng.active(model.own_parts, training=True, lend=settings.compile):
-                result = self.learn(model, drawn.batch)
+            with self._undone_by_ctrl_c():
+                drawn, self.drawn = self.drawn or model.sample(self.replay), None
+                self.learner.applying = True
+                if settings.gain:
+                    keep_calibrated(model, self.replay, drawn.batch.observation, self.updates)
+                model.calibrate(self.replay, drawn.batch, not self.updates)
+                self.learner.applying = self.graphed  # a graph cannot be stopped half-way
+                with self.rng.active(model.own_parts, training=True, lend=settings.compile):
+                    result = self.learn(model, drawn.batch)
             try:
                 if self.draws_ahead:
                     self.drawn = model.sample(self.replay)
@@ -113,6 +118,20 @@ class Trainer:
                 self._count(result, drawn, settings.batch_size * settings.batch_length * collecting)
         finally:
             self.learner.applying = False
+
+    @contextlib.contextmanager
+    def _undone_by_ctrl_c(self) -> Iterator[None]:
+        """Put back all that an update has moved before its weights change, so that the next try is the same update."""
+        replay, self.learner.buffers_before = self.replay, []
+        streams, before = self.rng.state_dict(), (self.drawn, replay.fresh.copy(), replay.random.bit_generator.state)
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.rng.load_state_dict(streams)
+            self.drawn, replay.fresh, replay.random.bit_generator.state = before
+            for buffer, value in self.learner.buffers_before:
+                buffer.detach().copy_(value)
+            raise
 
     def _count(self, result: Result, drawn: Drawn, replayed: float) -> None:
         """This waits for the device."""
@@ -181,5 +200,6 @@ def _choose(act: Callable[..., Any], model: Model, rng: Rng, *step: Any) -> tupl
 
 
 @torch.no_grad()
-def _act(model: Model, *step: Any) -> tuple[State, torch.Tensor]:
-    return model.act(*step)
+def _act(model: Model, state: State, last: Any, packed: Any, is_first: Any, mask: Any) -> tuple[State, torch.Tensor]:
+    state, chosen = model.act(state, last, packed, is_first, mask)
+    return state, explore(model, chosen, last, is_first, mask)

@@ -8,6 +8,7 @@ import torch
 from gymnasium.vector.utils import batch_space
 
 from workbench.data.episode import stack, take
+from workbench.data.masks import KEY, legal_actions
 from workbench.envs.wrappers import layers
 from workbench.models import nested
 from workbench.models.base import Model, each
@@ -38,14 +39,26 @@ class DreamVectorEnv(gym.vector.VectorEnv):
         self.observation_space = batch_space(real.observation_space, rows)
         self.action_space = batch_space(real.action_space, rows)
         self._rng: Rng | None = None
+        self._first_masks = np.zeros((rows, model.actions.width), bool)  # the real ones, or zeros where none came
         self._ages, self._ended, self._firsts = np.zeros(rows, int), np.zeros(rows, bool), [None] * rows
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        super().reset(seed=seed)
-        self._rng, self._ended[:] = Rng(int(self.np_random.integers(2**31)), self.model.device), False
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        """As in Gymnasium's own vectors: a seed or one for each row, and `options["reset_mask"]` for only some rows."""
+        seeds = [seed + row for row in range(self.num_envs)] if isinstance(seed, int) else seed
+        if len(seeds := [None] * self.num_envs if seeds is None else list(seeds)) != self.num_envs:
+            raise ValueError(f"Give one seed, or one for each of the {self.num_envs} environments, not {len(seeds)}.")
+        chosen = np.asarray((options := dict(options or {})).pop("reset_mask", np.ones(self.num_envs, bool)))
+        if chosen.shape != (self.num_envs,) or chosen.dtype != bool or not chosen.any():
+            raise ValueError(f"reset_mask must be {self.num_envs} bools, at least one of them True.")
+        if self._rng is None and not chosen.all():
+            raise gym.error.ResetNeeded("Reset all the environments before you reset some.")
+        if given := [int(one) for one in seeds if one is not None]:
+            self.np_random = np.random.default_rng(given)
+        self._rng, self._ended[chosen] = Rng(int(self.np_random.integers(2**31)), self.model.device), False
         with inference.looking(self.model, self._rng) as model:
-            self._state = each(model.first_state(self.num_envs), torch.clone)
-            self._begin(np.arange(self.num_envs))
+            if chosen.all():
+                self._state = each(model.first_state(self.num_envs), torch.clone)
+            self._begin(np.flatnonzero(chosen), seeds, options or None)
             return self._draw(model.features(self._state))
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
@@ -58,7 +71,7 @@ class DreamVectorEnv(gym.vector.VectorEnv):
                 self._begin(np.flatnonzero(self._ended))
             observations, info = self._draw(features := model.features(self._state))
             rewards = inference.rewards(model, features) * ~self._ended
-            terminated = inference.ends(model, features) & ~self._ended
+            terminated = inference.ends(model, features, self.np_random.random(self.num_envs)) & ~self._ended
         truncated = self._ages >= (self.max_steps or np.inf)
         self._ended = terminated | truncated
         return observations, rewards, terminated, truncated, info
@@ -69,10 +82,13 @@ class DreamVectorEnv(gym.vector.VectorEnv):
     def close_extras(self, **_: Any) -> None:
         self.real.close()
 
-    def _begin(self, rows: np.ndarray) -> None:
+    def _begin(self, rows: np.ndarray, seeds: Any = None, options: dict[str, Any] | None = None) -> None:
         model, space = self.model, self.single_observation_space
         for row in rows:
-            observation, _ = self.real.reset(seed=int(self.np_random.integers(2**31)))
+            seed = self.np_random.integers(2**31) if seeds is None or seeds[row] is None else seeds[row]
+            observation, info = self.real.reset(seed=int(seed), options=options)
+            if (legal := legal_actions(model.actions, observation, info)) is not None:
+                self._first_masks[row] = legal
             self._firsts[row] = take(space, stack(space, [observation]), 0)
         self._ages[rows], self._first = 0, stack(space, self._firsts)
         tokens = model.encoder(model.observations.pack(take(space, self._first, rows), batch=(len(rows),)))
@@ -90,9 +106,16 @@ class DreamVectorEnv(gym.vector.VectorEnv):
 
         dreamed = inference.decode(self.model, features, self._first, np.arange(self.num_envs))
         self._observations = nested.build(self.single_observation_space, leaf)
-        if not (self.model.has_masks and isinstance(self.single_action_space, gym.spaces.Discrete)):
+        if not (self.model.has_masks or self._first_masks.any()):
             return self._observations, {}
-        return self._observations, {"action_mask": self.model.predict_legal(features).numpy(force=True).astype(np.int8)}
+        legal = np.ones_like(self._first_masks)
+        if self.model.has_masks:
+            legal = self.model.predict_legal(features).numpy(force=True)
+        legal = np.where((self._ages == 0)[:, None] & self._first_masks.any(1, keepdims=True), self._first_masks, legal)
+        masks = legal[:, self.model.actions.choices].astype(np.int8)
+        if isinstance(self._observations, dict) and np.shape(self._observations.get(KEY)) == masks.shape:
+            self._observations[KEY][:] = masks
+        return self._observations, {KEY: masks, f"_{KEY}": np.ones(self.num_envs, bool)}
 
     def _picture(self, row: int) -> np.ndarray:
         """The first image, or else a bar for each number, in the units that the networks see."""
@@ -120,8 +143,7 @@ class DreamEnv(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self.vector.np_random = self.np_random
-        return self._first_row(*self.vector.reset())
+        return self._first_row(*self.vector.reset(seed=seed, options=options))
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self.vector._ended[:] = False  # a plain environment never resets by itself
@@ -140,7 +162,7 @@ class DreamEnv(gym.Env):
             values = nested.pick(observations, path)
             return values[0, ...] if isinstance(space, gym.spaces.Box) else values[0]
 
-        return nested.build(self.observation_space, leaf), {name: x[0] for name, x in infos.items()}
+        return nested.build(self.observation_space, leaf), {name: x[0] for name, x in infos.items() if name[0] != "_"}
 
 
 def time_limit(real: gym.Env) -> int | None:

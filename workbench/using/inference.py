@@ -55,16 +55,27 @@ def predict(model: Model, name: str, features: Tensor) -> Any:
     return head and shaped(f"predict_{name}", head(features), tuple(features.shape[:-1]))
 
 
+def returns(model: Model, rewards: Any, continues: Any, values: Any) -> Tensor | None:
+    """What each of (N, H) futures is worth, in the critic's units. A head that the model lacks counts as nothing."""
+    if rewards is None:
+        return None
+    going_on = model.settings.discount * (torch.ones_like(rewards) if continues is None else continues)
+    worth = torch.zeros_like(rewards[:, 0]) if values is None else values[:, -1]
+    for step in reversed(range(rewards.shape[1])):
+        worth = model.settings.reward_scale * rewards[:, step] + going_on[:, step] * worth
+    return worth
+
+
 def rewards(model: Model, features: Tensor) -> np.ndarray:
     """NaN from a model that has no reward head."""
     predicted = predict(model, "reward", features)
     return np.full(features.shape[:-1], np.nan) if predicted is None else predicted.numpy(force=True).astype(float)
 
 
-def ends(model: Model, features: Tensor) -> np.ndarray:
-    """Whether the model expects an episode to end at each state."""
+def ends(model: Model, features: Tensor, luck: Any = 0.5) -> np.ndarray:
+    """Whether an episode ends at each state: by default if that is likely, and by chance given uniform `luck`."""
     going_on = predict(model, "continue", features)
-    return np.zeros(features.shape[:-1], bool) if going_on is None else going_on.numpy(force=True) < 0.5
+    return np.zeros(features.shape[:-1], bool) if going_on is None else going_on.numpy(force=True) <= luck
 
 
 def check_step(name: str, step: int, episode: Episode) -> None:

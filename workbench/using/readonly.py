@@ -32,6 +32,9 @@ class Future(NamedTuple):
     continues: Tensor  # the chance that the episode goes on
     values: Tensor  # the critic's
     features: Tensor  # (N, H, width)
+    returns: (
+        Tensor  # (N,): the discounted rewards, each weighted by the chance of getting that far, then the last value
+    )
 
 
 class ReadOnlyModel:
@@ -109,7 +112,7 @@ class ReadOnlyModel:
         """Predict what follows each of N sequences of H `actions`, shaped (N, H, ...) in the environment's units.
 
         They start from step `start` of an episode, by default its last, or from a policy's state. The result has
-        `rewards`, `continues`, `values` and `features`.
+        `rewards`, `continues`, `values` and `features` for each step, and the `returns` by which to choose.
         """
         if actions is None:
             raise TypeError("Give the actions to try, as in rollout(episode, start=20, actions=candidates).")
@@ -127,8 +130,8 @@ class ReadOnlyModel:
             with torch.set_grad_enabled(vectors.requires_grad), copies:
                 starts = each(state, lambda x: x.repeat_interleave(rows, 0))
                 features = model.imagine_sequence(starts, steps, vectors.transpose(0, 1))[0][1:].transpose(0, 1)
-                heads = (inference.predict(model, name, features) for name in ("reward", "continue", "value"))
-                return Future._make((*heads, features))
+                heads = [inference.predict(model, name, features) for name in ("reward", "continue", "value")]
+                return Future._make((*heads, features, inference.returns(model, *heads)))
 
     @checked
     def as_env(
@@ -140,7 +143,7 @@ class ReadOnlyModel:
     ) -> Any:
         """The model as a `gymnasium.Env` with the real one's spaces, or with `num_envs` as a `VectorEnv`.
 
-        An episode ends where the model expects it to, or after `max_steps`, by default the real time limit.
+        An episode ends by the chance that the model predicts, or after `max_steps`, by default the real time limit.
         """
         self._model.require("predict_observation", "predict_reward")
         values = sum(map(math.prod, self._model.observations.shapes.values()))

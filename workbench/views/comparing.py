@@ -10,6 +10,8 @@ from workbench.checks import Index, checked
 from workbench.data.episode import Episode
 from workbench.experiment import Experiment
 from workbench.models.nested import pick
+from workbench.models.scaling import Scale
+from workbench.training.calibration import SAMPLE_STEPS
 from workbench.views.measures import relative_error, share, small_things
 from workbench.views.view import Chart, View, counted
 
@@ -29,7 +31,11 @@ class Reconstruction(Decoded):
 def reconstruction(exp: Experiment, episode: Episode, seed: Index = 0) -> Reconstruction:
     """What the model makes of each observation of `episode`."""
     real, drawn, steps = episode.observations, exp.reconstruct(episode, seed), np.arange(len(episode) + 1)
-    errors = [relative_error(pick(real, key.path), pick(drawn, key.path)) for key in exp.agent.observations.keys]
+    errors = []
+    for key in exp.agent.observations.keys:
+        values = pick(real, key.path)
+        usual = usual_variance(exp, key.name, values) if key.kind == "vector" else None
+        errors.append(relative_error(values, pick(drawn, key.path), usual))
     error = float("nan") if np.isnan(errors).all() else float(np.nanmean(errors))
     small = float(share(small_things(frames(exp, real), {0: frames(exp, drawn)}, len(steps)).sum(1)))
     things = "" if np.isnan(small) else f", {small:.0%} of small things drawn"
@@ -41,6 +47,20 @@ def reconstruction(exp: Experiment, episode: Episode, seed: Index = 0) -> Recons
         small_things=small,
         **side_by_side(exp, steps, {"Real": real, "Reconstructed": drawn}, "Error"),
     )
+
+
+def usual_variance(exp: Experiment, name: str, values: np.ndarray) -> float:
+    """A key's variance in the run: as it was measured to scale the key, or else in the oldest steps of replay.
+
+    That of one episode's packed `values` is the last resort, since it vanishes where an agent holds still.
+    """
+    for scale in exp.agent.encoder.modules():
+        if isinstance(scale, Scale) and scale.name == name and scale.calibrated:
+            return float((scale.deviation.double().square() * (scale.deviation != 1)).mean())
+    if (replay := exp.trainer.replay).added.sum() > len(replay.added):
+        ends = np.minimum(replay.added, replay.oldest + max(2, SAMPLE_STEPS // replay.streams))
+        values = replay.arrays[f"obs/{name}"][replay.slots(replay.oldest, ends)]
+    return float(values.var(0, dtype=float).mean())
 
 
 def frames(exp: Experiment, observations: Any) -> list[np.ndarray]:

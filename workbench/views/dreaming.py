@@ -11,7 +11,7 @@ from workbench.checks import Count, Index, check_names, checked
 from workbench.data.episode import Episode, take
 from workbench.experiment import Experiment
 from workbench.using import inference
-from workbench.views.comparing import frames, side_by_side
+from workbench.views.comparing import frames, side_by_side, usual_variance
 from workbench.views.measures import share, small_things
 from workbench.views.view import Chart, View, counted
 
@@ -22,7 +22,9 @@ _ACTION_SOURCES = {"recorded": "the recorded actions", "agent": "the agent's act
 @dataclass(kw_only=True, eq=False, repr=False)
 class Dream(View):
     futures: list[Episode]  # each begins with the reconstruction of step `start`
-    error: np.ndarray  # by steps ahead, from 0: the squared error over each key's variance, averaged over the keys
+    error: (
+        np.ndarray
+    )  # by steps ahead, from 0: the squared error over each key's usual variance, averaged over the keys
     baseline: np.ndarray  # the same for holding the last observation
 
 
@@ -71,7 +73,7 @@ def dream(
         for shown, paid, chosen in zip(drawn, rewards, taken, strict=True)
     ]
     error, baseline = _errors(exp, episode, [(start, future.observations) for future in episodes], steps)
-    real, wrong, note = "Real", "Error", "From this branch point. The episode's mean frame scores about 1."
+    real, wrong, note = "Real", "Error", "From this branch point. The run's mean frame scores about 1."
     if source != "recorded":
         real, wrong, note = "Recorded", "Difference", "Not an error: the recording took other actions."
     time = np.arange(start - context, start + steps + 1)
@@ -96,12 +98,15 @@ def dream(
 def horizon_error(
     exp: Experiment, episode: Episode, steps: Count = 15, branches: Count = 32, seed: Index = 0
 ) -> HorizonErrors:
-    """The error under the recorded actions, averaged over one dream from each of `branches` evenly spread steps."""
-    if (last := len(episode) - steps) < 0:
+    """The error under the recorded actions, averaged over one dream from each of `branches` evenly spread steps.
+
+    A dream counts for as long as the episode lasts, so the error at one horizon does not depend on `steps`.
+    """
+    if steps > len(episode):
         raise ValueError(f"This episode has only {len(episode)} steps. Lower steps={steps}, or record a longer one.")
-    starts = np.unique(np.linspace(min(CONTEXT, last), last, branches).astype(int)).tolist()
+    starts = np.unique(np.linspace(min(CONTEXT, len(episode) // 4), len(episode) - 1, branches).astype(int)).tolist()
     vectors = inference.action_vectors(exp.agent, episode.actions, len(episode))
-    plans = torch.stack([vectors[start : start + steps] for start in starts], 1)
+    plans = vectors[(torch.arange(steps)[:, None] + torch.tensor(starts)).clamp(max=len(episode) - 1)]
     with inference.looking(exp.agent, seed) as model:
         drawn = [observations for observations, *_ in inference.dreams(model, episode, starts, steps, plans)]
     dreams = list(zip(starts, drawn, strict=True))
@@ -120,19 +125,19 @@ def horizon_error(
 def _errors(exp: Experiment, episode: Episode, dreams: Sequence[tuple[int, Any]], steps: int) -> np.ndarray:
     """The mean errors of (start, observations) `dreams`, and of holding each start: (2, steps + 1)."""
 
-    def flat(observations: Any) -> dict[str, torch.Tensor]:
-        return {name: x.flatten(1).float() for name, x in exp.agent.observations.pack(observations).items()}
+    def flat(observations: Any) -> dict[str, np.ndarray]:
+        return {name: x.flatten(1).numpy(force=True) for name, x in exp.agent.observations.pack(observations).items()}
 
-    real, errors = flat(episode.observations), []
-    scales = {name: variance for name, x in real.items() if (variance := (x - x.mean(0)).square().mean()) > 1e-12}
+    real, sums, counts = flat(episode.observations), np.zeros((2, steps + 1)), np.zeros(steps + 1)
+    scales = {name: variance for name, x in real.items() if (variance := usual_variance(exp, name, x))}
     for start, observations in dreams:
         model = flat(observations)
         for name, scale in scales.items():
-            truth = real[name][start : start + steps + 1]
+            truth = real[name][start : start + steps + 1].astype(float)
             guesses = model[name][: len(truth)], truth[:1]
-            errors.append(torch.stack([(guess - truth).square().mean(1) / scale for guess in guesses]))
-    means = torch.stack(errors).mean(0).numpy(force=True) if errors else np.empty((2, 0))
-    return np.pad(means, [(0, 0), (0, steps + 1 - means.shape[1])], constant_values=np.nan)
+            sums[:, : len(truth)] += [np.square(guess - truth).mean(1) / scale for guess in guesses]
+            counts[: len(truth)] += 1
+    return sums / np.where(counts, counts, np.nan)
 
 
 def _error_chart(title: str, error: np.ndarray, baseline: np.ndarray, note: str) -> Chart:

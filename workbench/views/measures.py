@@ -9,11 +9,11 @@ SETTLING_STEPS = 20  # left out: the state knows little at first, and games open
 VISIBLE, MAX_PIXELS = 24, 4  # a small thing's difference from the background, in levels, and its size
 
 
-def relative_error(real: np.ndarray, reconstructed: np.ndarray) -> float:
-    """The squared error over that of the episode's mean frame: 1 is only the background. NaN where nothing moves."""
+def relative_error(real: np.ndarray, reconstructed: np.ndarray, variance: float | None = None) -> float:
+    """The squared error over a `variance`, by default the episode's: 1 is only the background. NaN if that is 0."""
     skip = _first_counted(real)
     real, reconstructed = real[skip:].astype(np.float64), reconstructed[skip:]
-    variance = real.var(0).mean()
+    variance = real.var(0).mean() if variance is None else variance
     return float(np.square(real - reconstructed).mean() / variance) if variance else float("nan")
 
 

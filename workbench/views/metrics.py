@@ -9,13 +9,14 @@ from workbench.experiment import Experiment
 from workbench.views.view import Chart, View, counted
 
 METRICS = {  # column: title, meaning, what healthy looks like
-    "score": ("Score", "A training game's unclipped return.", "rises, once the model is good."),
+    "score": ("Score", "A training game's return; in Atari, before clipping.", "rises, once the model is good."),
     "eval/score": ("Evaluation score", "The mean return of fresh games, every eval_every steps.", "follows the score."),
     "relative_error": (
         "Relative error",
         "Reconstruction error over that of the mean frame.",
         "falls well below 1. At 1, only the background is learned.",
     ),
+    "small_things": ("Small things", "The share of small, moving things that are drawn.", "rises towards 1."),
     "loss/obs": ("Reconstruction loss", "How badly the state redraws the observation.", "falls fast, then slowly."),
     "loss/dyn": (
         "Dynamics loss",
@@ -30,6 +31,13 @@ METRICS = {  # column: title, meaning, what healthy looks like
     "loss/policy": ("Actor loss", "Log-probabilities weighted by advantage.", "wanders near 0; judge by the score."),
     "loss/value": ("Critic loss", "The critic's error on imagined returns.", "falls, and rises when returns change."),
     "loss/repval": ("Replay critic loss", "The critic's error on real steps.", "follows the critic loss."),
+    "loss/recall": ("Recall loss", "How badly the state recalls earlier observations.", "falls below its first 1."),
+    "loss/rew/ahead": (
+        "Reward-ahead loss",
+        "The reward's error from the state before it.",
+        "falls, unless it is luck.",
+    ),
+    "explorer/score": ("Explorers' score", "The return of a game that was played at random.", "stays level."),
     "entropy": (
         "Policy entropy",
         "How undecided the actor is, in nats.",
@@ -40,7 +48,7 @@ METRICS = {  # column: title, meaning, what healthy looks like
         "The discounted return in the model's dreams.",
         "moves with the score. Rising alone, the actor exploits the model's errors.",
     ),
-    "return_scale": ("Return scale", "The spread that divides advantages.", "is 1 until returns differ, then smooth."),
+    "return_scale": ("Return scale", "The spread that divides advantages.", "is smooth, once returns differ."),
     "grad_norm": ("Gradient norm", "The gradient's size before clipping.", "settles. If it keeps growing, lower lr."),
 }
 
@@ -51,7 +59,7 @@ def curves(exp: Experiment, names: Any = None) -> View:
     table = exp.metrics
     if len((of_keys := table.filter(like="loss/obs/")).columns):
         table["loss/obs"] = of_keys.sum(axis=1, min_count=1)
-    known = [name for name in dict.fromkeys([*METRICS, *table]) if name not in ("relative_error", "step", "update")]
+    known = [name for name in dict.fromkeys([*METRICS, *table]) if name not in ("step", "update")]
     if names is None:
         names = [name for name in known if name in table and name != "seconds" and name not in of_keys]
     check_names("metric", names := [names] if isinstance(names, str) else names, known)

@@ -5,7 +5,6 @@ from typing import Any
 from torch import nn
 
 from workbench.models.agent import Agent
-from workbench.models.distributions import symlog
 from workbench.models.grid.networks import GridDecoder, GridDynamics, GridEncoder, OnSummary, grid_of
 from workbench.models.heads import TwoHotHead
 from workbench.models.presets import SIZES, widths
@@ -64,8 +63,8 @@ class Grid(Agent):
         head = super().make_head(kind, *arguments)
         if not self._has_cells:
             return head
-        if isinstance(head, TwoHotHead):  # tried actions differ by less than the noise of far bins with any weight
-            head.out.bias.data = -2 * symlog(head.bins).abs()
+        if isinstance(head, TwoHotHead):
+            head.favour_the_centre()
         return OnSummary(self.head_width, head)
 
     @property
