@@ -13,7 +13,7 @@ from workbench import panels, views
 from workbench.models.actions import Actions
 from workbench.models.observations import Observations
 from workbench.models.parts import PARTS
-from workbench.models.presets import FEW_CLASSES, GPU_BATCH_FACTOR, WIDE
+from workbench.models.presets import GPU_BATCH_FACTOR, WIDE
 from workbench.models.registry import PRESETS, resolve_settings
 from workbench.settings import FIXED, LIMITS, UNSAVED, Settings
 
@@ -86,15 +86,11 @@ def settings():
     paper, quick = presets.pop("paper"), presets.pop("quick")
     rows = [[f"`{name}`", cell(paper, name), cell(quick, name), meaning] for name, meaning in MEANINGS.items()]
 
-    def adapted(observations, actions=None):
-        return resolve_settings("quick", {}, (Observations(observations), Actions(actions or Discrete(2))))
+    def adapted(observations):
+        return resolve_settings("quick", {}, (Observations(observations), Actions(Discrete(2))))
 
-    cases = {
-        f"Only discrete keys, here `Discrete(16)` (past {FEW_CLASSES} classes, the next widths)": adapted(Discrete(16)),
-        f"Vectors of over {WIDE} numbers": adapted(Box(0, 1, (WIDE + 1,))),
-        "Any continuous action": adapted(Box(0, 1), Box(0, 1)),
-        "Any image": adapted(Box(0, 1, (16, 16))),
-    }
+    wide, image = Box(0, 1, (WIDE + 1,)), Box(0, 1, (16, 16))
+    cases = {f"Vectors of over {WIDE} numbers": adapted(wide), "Any image": adapted(image)}
     return [
         "# Settings",
         NOTICE,
@@ -103,8 +99,8 @@ def settings():
         f"A [saved run](runs.md) keeps its {listed(FIXED)}. {listed(UNSAVED)} describe the machine, and are not saved. "
         f"The limits are {', '.join(f'`{name}={limit}`' for name, limit in LIMITS.items())}.",
         "## How `quick` adapts",
-        f"A later line overrides an earlier one. Widths give way if you set `size`. A GPU multiplies `batch_size` and "
-        f"`train_ratio` by {GPU_BATCH_FACTOR}, and imagines from every step.",
+        f"Only its networks follow the observations, and they give way if you set `size`. A GPU multiplies "
+        f"`batch_size` and `train_ratio` by {GPU_BATCH_FACTOR}, and imagines from every step.",
         differences(quick, cases),
         "## How the other presets differ from `paper`",
         differences(paper, {f"`{preset}`": values for preset, values in presets.items()}),

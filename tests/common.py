@@ -7,6 +7,7 @@ from gymnasium import spaces
 
 import workbench as wb
 from workbench.models.distributions import symlog
+from workbench.models.heads import TwoHotHead
 
 TINY = dict(size="nano", batch_size=2, batch_length=4, prefill=16, train_ratio=4, horizon=3, envs=1, device="cpu")
 
@@ -27,7 +28,7 @@ def without_far_bins(agent):
     Until then, bins of ±5e8 have their share, and the last bit of a logit moves a predicted value by about 0.1.
     """
     generator = torch.Generator().manual_seed(0)
-    for head in agent.reward, agent.critic, agent.slow_critic:
+    for head in (module for module in agent.modules() if isinstance(module, TwoHotHead)):
         head.out.weight.data.normal_(std=0.3, generator=generator)
         head.out.bias.data = -(symlog(head.bins) - 1).square()
 

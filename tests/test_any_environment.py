@@ -74,6 +74,7 @@ def kinds(exp):
         ("CartPole-v1", dict(pixels=True), ["image"]),
     ],
 )
+@pytest.mark.slow
 def test_real_environments(name, options, reads):
     exp = tiny(name, **options)
     assert kinds(exp) == reads
@@ -105,6 +106,7 @@ IMAGES = [Box(0, 255, shape, np.uint8) for shape in SHAPES + STACKS] + [Box(0, 1
 
 @pytest.mark.parametrize("image_net", ["conv", "dense", "lines"])
 @pytest.mark.parametrize("space", IMAGES, ids=str)
+@pytest.mark.slow
 def test_images(space, image_net):
     exp = tiny(lambda: Noise(space), image_net=image_net)
     assert kinds(exp) == ["image"]

@@ -57,6 +57,7 @@ def test_the_actor_learns():
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "ALE/Pong-v5", nested_pendulum])
+@pytest.mark.slow
 def test_training_follows_from_the_seed_alone(env):
     looked_at, untouched = trained(env, 4), trained(env, 9)
     episode = looked_at.record(10)

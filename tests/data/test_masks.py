@@ -74,6 +74,7 @@ class Pair(pettingzoo.ParallelEnv):
 @pytest.mark.parametrize("kind", [Doors, Pair])
 @pytest.mark.parametrize("where", ["observation", "info"])
 @pytest.mark.filterwarnings("error")
+@pytest.mark.slow
 def test_no_action_is_illegal(kind, where):
     exp = tiny(lambda: kind(where), envs=2)
     for _ in "untrained", "trained":

@@ -4,6 +4,7 @@ import torch
 from gymnasium import spaces
 
 import workbench as wb
+from tests.common import tiny
 from workbench.data.replay import Replay
 
 
@@ -62,3 +63,17 @@ def test_a_share_of_each_batch_holds_an_ending_at_any_place():
     assert batch.is_terminal[:-1000].any(1).float().mean() < 0.2
     assert set(batch.reward[-1000:][batch.is_terminal[-1000:]].tolist()) == {101, 129, 1020}
     assert set(batch.is_terminal[-1000:].nonzero()[:, 1].tolist()) == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize("shares", [(0.5, 0), (0, 0.5), (0.25, 0.25)])
+def test_weights_give_oversampled_steps_their_true_share(shares):
+    replay, random = tiny(envs=2).trainer.replay, np.random.default_rng(0)
+    for step in range(4000):
+        replay.add(
+            step % 2, {"is_first": False, "is_terminal": random.random() < 0.01, "reward": random.random() < 0.02}
+        )
+    replay.fresh[:] = replay.added
+    batch = replay.sample(20_000, 4, *shares).batch
+    assert batch.is_terminal.float().mean() > 3 * replay.latest("is_terminal").mean()
+    for name in "is_terminal", "reward":
+        assert (batch.weight * getattr(batch, name)).mean() == pytest.approx(replay.latest(name).mean(), rel=0.1)

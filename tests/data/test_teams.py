@@ -100,6 +100,7 @@ def test_train_ratio_counts_every_agent_and_absent_ones_are_left_alone():
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("env", "stops"), [(Relay, [1, 4, 8, 5, 7]), (simple_spread_v4.parallel_env, [53, 4])])
+@pytest.mark.slow
 def test_a_team_resumes_bit_for_bit(env, stops, tmp_path):
     for steps in stops:
         resumed = tiny(env, folder=tmp_path, envs=2, train_ratio=0.5)

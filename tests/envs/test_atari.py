@@ -43,6 +43,7 @@ def test_there_are_104_games():
 
 
 @pytest.mark.parametrize("game", GAMES)
+@pytest.mark.slow
 def test_every_game_runs(game):
     with make_env(game, fire_on_reset=True) as env:
         observation, info = env.reset()
@@ -66,6 +67,7 @@ def test_every_game_runs(game):
     ],
 )
 @pytest.mark.parametrize("inner", [lambda env: env, Film], ids=["bare", "wrapped"])
+@pytest.mark.slow
 def test_frames_and_rewards_equal_gymnasiums(game, options, inner):
     ours = AtariWrapper(inner(emulator(game)), clip_reward=False, **options)
     theirs = gym.wrappers.AtariPreprocessing(emulator(game), grayscale_newaxis=True, **options)

@@ -146,9 +146,10 @@ def test_resuming_does_not_repeat_an_endless_episode(tmp_path, monkeypatch):
     tiny(endless, folder=tmp_path, prefill=100).train(steps=50, progress=False)
     exp = wb.Experiment.load(tmp_path, endless)
     assert len(exp.trainer.collector.histories[0]) == 21
+    steps.clear()
     with pytest.warns(UserWarning, match="over 20 steps long"):
         exp.train(steps=1, progress=False)
-    assert len(steps) == 51
+    assert len(steps) == 1
 
 
 @pytest.mark.filterwarnings("ignore:.*Overwriting")
@@ -195,7 +196,7 @@ def test_a_reward_may_be_a_tensor(reward):
 
 @pytest.mark.parametrize("reward", [1e9, -1e8])
 def test_rewards_past_the_last_bin_are_named_once(reward, monkeypatch):
-    exp = tiny(lambda: TransformReward(gym.make("Pendulum-v1"), lambda _: reward))
+    exp = tiny(lambda: TransformReward(gym.make("Pendulum-v1"), lambda _: reward), reward_gain=None)
     monkeypatch.setattr(advice, "EVERY", 1)
     with pytest.warns(UserWarning, match=r"4.9e\+08") as caught:
         exp.train(updates=3, progress=False)

@@ -31,7 +31,7 @@ def test_percentiles_are_torchs():
 def test_the_total_is_the_sum_under_the_scales():
     scales = {"loss/rep": 0.5, "obs": 2, "obs/side": 0, "value": 3}
     row = trained(nested_pendulum, 1, loss_scales=scales).metrics.dropna(subset="loss").iloc[0]
-    used = {"loss/rep": 0.5, "loss/obs/side": 0, "loss/value": 3, "loss/repval": 0.3}
+    used = {"loss/rep": 0.5, "loss/obs/side": 0, "loss/value": 3, "loss/repval": 0.3, "loss/recall": 10}
     terms = [used.get(name, 2 if "/obs/" in name else 1) * row[name] for name in row.filter(like="loss/").index]
     assert row["loss"] == pytest.approx(sum(terms), rel=1e-5) and row["loss/obs/side"] > 0
 
@@ -42,7 +42,7 @@ def moved(**options):
 
 
 def test_a_scale_of_zero_shapes_nothing_but_the_decoder():
-    scales = dict.fromkeys(["obs/observation", "rew", "con", "dyn", "rep", "repval", "policy", "value"], 0)
+    scales = dict.fromkeys(["obs/observation", "rew", "con", "dyn", "rep", "repval", "recall", "policy", "value"], 0)
     assert {name.split(".")[0] for name in moved(loss_scales=scales)} == {"decoder"}
 
 
@@ -66,7 +66,7 @@ class OnTokens(nn.Module):
 
 
 def test_an_extra_loss_reaches_the_encoder_through_its_tokens():
-    scales = dict.fromkeys(["obs", "rew", "con", "dyn", "rep", "repval", "policy", "value"], 0)
+    scales = dict.fromkeys(["obs", "rew", "con", "dyn", "rep", "repval", "recall", "policy", "value"], 0)
     assert {name.split(".")[0] for name in moved(loss_scales=scales, extra_loss=OnTokens)} == {"encoder", "decoder"}
 
 
@@ -108,6 +108,7 @@ class Prefers(nn.Module):
 
 
 @pytest.mark.parametrize("action", [0, 1])
+@pytest.mark.slow
 def test_the_actor_follows_an_extra_reward_for_the_action_that_earned_it(action):
     exp = trained(updates=60, extra_reward=lambda *_: Prefers(action), reward_scale=0, batch_size=8, lr=0.02)
     assert (exp.record().actions == action).mean() > 0.9

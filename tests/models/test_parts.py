@@ -50,6 +50,7 @@ def test_every_part_is_tried():
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.filterwarnings("error")
+@pytest.mark.slow
 def test_a_part_learns_and_resumes_exactly_whatever_else_draws_or_looks(case, tmp_path):
     env, parts = CASES[case]
     before, global_stream = tiny(env, **parts), torch.get_rng_state()
@@ -67,6 +68,7 @@ def test_a_part_learns_and_resumes_exactly_whatever_else_draws_or_looks(case, tm
     assert not same_weights(trained(env, 9, seed=1, **parts), whole)
 
 
+@pytest.mark.slow
 def test_every_view_draws_and_repeats_with_all_parts():
     exp = trained(nested_pendulum, **NESTED)
     shown = look_at(exp)
@@ -204,12 +206,12 @@ class Soft(RSSM):
         (dict(dynamics=broken(features=torch.squeeze)), r"features.*\(1, width\), not \(17,\)"),
         (dict(dynamics=InPlace), "imagine changes 'time' in place"),
         (dict(dynamics=Soft), "'stoch' does not survive to_replay"),
-        (dict(actor=nn.Linear), r"actor must return a torch.distributions.*\(4, 2\).*not .*Tensor"),
+        (dict(actor=nn.Linear), r"actor must return a torch.distributions.*\(8, 2\).*not .*Tensor"),
         (dict(actor=lambda width, _: ALL_PARTS["actor"](width, 3)), r"actor.*2\)\)\], not .*3\)\)\]"),
         (dict(critic=lambda width: nn.Linear(width, 1)), "critic needs the method loss"),
-        (dict(critic=broken(ScalarCritic, forward=lambda x: x[..., None])), r"critic.*\(3, 2, 2\), not \(3, 2, 2, 1\)"),
-        (dict(critic=broken(ScalarCritic, loss=torch.mean)), r"critic.loss.*\(3, 2, 2\), not \(\)"),
-        (dict(extra_reward=broken(Bonus, forward=torch.sum)), r"extra_reward.*\(3, 2, 2\), not \(\)"),
+        (dict(critic=broken(ScalarCritic, forward=lambda x: x[..., None])), r"critic.*\(3, 2, 4\), not \(3, 2, 4, 1\)"),
+        (dict(critic=broken(ScalarCritic, loss=torch.mean)), r"critic.loss.*\(3, 2, 4\), not \(\)"),
+        (dict(extra_reward=broken(Bonus, forward=torch.sum)), r"extra_reward.*\(3, 2, 4\), not \(\)"),
     ],
 )
 def test_a_part_that_breaks_its_contract_is_refused_when_it_is_made(parts, message):
@@ -230,3 +232,19 @@ def test_a_team_takes_own_parts():
 
     exp = trained(simple_spread_v4.parallel_env, **ALL_PARTS)
     assert np.isfinite(exp.evaluate(1)).all() and len(look_at(exp)) == 6
+
+
+def test_a_part_that_does_not_fit_the_spaces_is_named_with_its_line_and_without_torchs_traceback():
+    class FourActions(nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.head = nn.Linear(width, 4)
+
+        def forward(self, features, batch):
+            return (self.head(features) * batch.action).sum(-1)
+
+    with pytest.raises(
+        RuntimeError, match=r"(?s)FourActions.forward: return \(self.head.*action has 2 values"
+    ) as caught:
+        tiny(extra_loss=FourActions)
+    assert caught.value.__suppress_context__ and not any("torch/nn" in str(entry.path) for entry in caught.traceback)

@@ -8,6 +8,7 @@ from gymnasium import spaces
 import workbench as wb
 from tests.common import tiny
 from workbench.models.presets import PRESETS
+from workbench.settings import WIDTHS
 from workbench.studies.grid import plan
 
 
@@ -16,25 +17,26 @@ def seeing(space):
 
 
 @pytest.mark.parametrize(
-    "space, given, widths, horizon",
+    "space, given, widths",
     [
-        (spaces.Discrete(16), {}, (128, 1, 48), 8),
-        (spaces.Tuple([spaces.Discrete(5), spaces.MultiDiscrete([2, 7])]), {}, (128, 3, 21), 8),
-        (spaces.Discrete(500), {}, (256, 16, 8), 8),
-        (spaces.Discrete(16), dict(size="nano"), (16, 4, 4), 8),
-        (spaces.Discrete(16), dict(stoch=4, horizon=3), (128, 4, 8), 3),
-        (spaces.Dict(a=spaces.Discrete(16), b=spaces.Box(0, 1)), {}, (128, 16, 8), 30),
-        (spaces.Dict(a=spaces.Discrete(16), b=spaces.Box(0, 1)), dict(key_kinds={"b": "ignore"}), (128, 1, 48), 8),
-        (spaces.Box(0, 1, (100,)), {}, (128, 16, 8), 30),
-        (spaces.Box(0, 1, (10, 10, 4), np.bool_), {}, (256, 16, 8), 8),
-        (spaces.Dict(a=spaces.Discrete(16), b=spaces.Box(0, 255, (16, 16, 3), np.uint8)), {}, (128, 32, 16), 15),
+        (spaces.Discrete(16), {}, (64, 16)),
+        (spaces.Discrete(500), {}, (128, 16)),
+        (spaces.Discrete(500), dict(size="nano"), (16, 4)),
+        (spaces.Discrete(500), dict(stoch=4), (128, 4)),
+        (spaces.Box(0, 1, (100,)), {}, (64, 16)),
+        (spaces.Box(0, 1, (10, 10, 4), np.bool_), {}, (128, 16)),
+        (spaces.Dict(a=spaces.Discrete(16), b=spaces.Box(0, 255, (16, 16, 3), np.uint8)), {}, (128, 32)),
     ],
 )
-def test_quick_follows_the_observation_and_gives_way_to_the_user(space, given, widths, horizon):
-    with wb.Experiment(seeing(space), device="cpu", prefill=0, **given) as exp:
-        s = exp.settings
-        assert (s.deter, s.stoch, s.classes) == widths and s.horizon == horizon
-        exp.train(updates=1, progress=False)
+def test_only_the_networks_of_quick_follow_the_spaces(space, given, widths):
+    def recipe(exp):
+        return exp.settings.model_dump(exclude={"size", "image_net", *WIDTHS})
+
+    with (
+        wb.Experiment(seeing(space), device="cpu", **given) as exp,
+        wb.Experiment("Pendulum-v1", device="cpu") as other,
+    ):
+        assert (exp.settings.units, exp.settings.stoch) == widths and recipe(exp) == recipe(other)
 
 
 def test_the_same_call_and_a_sweep_find_a_run_whose_settings_came_from_its_spaces(tmp_path):

@@ -1,6 +1,7 @@
 """The methods run, on a short budget. benchmarks/methods.py shows what they reach."""
 
 import re
+from pathlib import Path
 
 import nbclient
 import nbformat
@@ -17,15 +18,16 @@ assert results["height for 0.5"] != results["height for -0.5"] and len(planned[0
 """,
     ),
     "10_explore": (
-        "STEPS = 1200",
+        "STEPS = 2300",
         """
 plain, curious = maps.values()
-assert len(plain) >= 1200 and (plain[:1000] == curious[:1000]).all() and (plain[1100:1200] != curious[1100:1200]).any()
+assert len(plain) >= 2300 and (plain[:2000] == curious[:2000]).all() and (plain[2200:2300] != curious[2200:2300]).any()
 """,
     ),
     "12_whole_model": ("UPDATES, GAMES = 60, 1", "assert same and exp.updates == 60 and len(games[0][0]) == 200"),
+    "13_battery": ("UPDATES = 2", "assert scores.shape == (3, 2) and default['chance'].count().item() == 1"),
     "11_compare": (
-        "STEPS = 540",
+        "STEPS = 2100",
         """
 assert (runs.table.status == "finished").all() and runs.table.updates.min() > 0 and len(results) == 4
 """,
@@ -37,7 +39,8 @@ SHORTER = {r"n_steps=2048": "n_steps=64", r"learn\(4096": "learn(64", r"size=\(9
 @pytest.mark.parametrize("name", BUDGETS_AND_CHECKS)
 @pytest.mark.slow
 def test_run_all_on_a_short_budget(name, tmp_path):
-    copy_notebooks(tmp_path)
+    (tmp_path / "benchmarks").symlink_to(Path(__file__).parents[2] / "benchmarks")
+    copy_notebooks(tmp_path := tmp_path / "notebooks")
     notebook, (budget, check) = nbformat.read(tmp_path / f"{name}.ipynb", 4), BUDGETS_AND_CHECKS[name]
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     for cell in code:

@@ -31,6 +31,7 @@ def register(monkeypatch, name, make):
     monkeypatch.setitem(gym.registry, name, EnvSpec(name, lambda **_: make(), disable_env_checker=True))
 
 
+@pytest.mark.slow
 def test_a_new_kernel_carries_on_and_starting_afresh_keeps_the_old_run():
     picker, panel = on("cartpole")
     assert not Path("runs").exists()
@@ -124,6 +125,7 @@ def test_an_experiment_with_no_folder_is_copied_unless_that_is_declined():
     assert same_weights(tiny(folder=folders()[0]), exp)
 
 
+@pytest.mark.slow
 def test_the_model_menu_leads_with_grid_for_images_and_comes_back_on_the_last_used(monkeypatch):
     register(monkeypatch, "Nested-v0", nested_pendulum)
     picker = panels.EnvironmentPicker("Nested-v0")
@@ -205,3 +207,32 @@ def test_the_browser_lists_every_run_and_opens_it_or_says_why_not():
     for button in "Open dream", "Open latents":
         control(browser, button).click()
         assert browser.experiment.updates == 1 and browser.error.value == ""
+
+
+@pytest.mark.slow
+def test_a_new_kernel_has_both_models_and_their_measures():
+    options = dict(seconds=1, prefill=16, envs=1, batch_size=2, env_options={"max_episode_steps": 30})
+    first = panels.TrainingPanel(panels.EnvironmentPicker("pong"), **options)
+    for preset in "quick", "grid":
+        first.session.open(first.session.env, preset)
+        first.experiment.train(updates=1, progress=False)
+        first.catch_up()
+        first.experiment.train(updates=1, progress=False)
+    first.close()
+    second = panels.TrainingPanel(panels.EnvironmentPicker("pong"), **options)
+    assert second.session.preset == "grid" and second.experiments.keys() == {"quick", "grid"}
+    assert all(exp.metrics.dropna(subset="relative_error")["update"].min() == 1 for exp in second.experiments.values())
+
+
+def test_the_browser_trains_a_run_further_and_deletes_it_once_that_is_confirmed():
+    trained(folder="runs/a")
+    Path("runs/a/notes.txt").write_text("mine")
+    browser = panels.RunBrowser()
+    control(browser, "Train further").click()
+    assert browser.experiment.folder.name == "a" and "Start training carries on" in text(browser)
+    control(browser, "Delete…").click()
+    control(browser, "Keep it").click()
+    assert len(panels.saved_runs()) == 1
+    control(browser, "Delete…").click()
+    control(browser, "Delete runs/a for good").click()
+    assert browser.table.empty and [path.name for path in Path("runs/a").iterdir()] == ["notes.txt"]

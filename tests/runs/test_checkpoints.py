@@ -15,6 +15,7 @@ import torch
 import workbench as wb
 from tests.common import nested_pendulum, same_weights, tiny, trained
 from workbench.models import presets
+from workbench.runs import increments
 from workbench.runs.folder import RunFolder
 
 FLAGS = ("is_first", "is_last", "is_terminal")
@@ -52,6 +53,7 @@ LIVES = dict(env_options=dict(terminal_on_life_loss=True, max_episode_steps=70),
     ],
 )
 @pytest.mark.filterwarnings("error")
+@pytest.mark.slow
 def test_resuming_gives_the_weights_of_one_go_bit_for_bit(env, settings, tmp_path):
     trained(env, 17, folder=tmp_path, **settings).close()
     wb.Experiment.load(tmp_path, device="cpu").save()  # before its environments have caught up
@@ -61,6 +63,7 @@ def test_resuming_gives_the_weights_of_one_go_bit_for_bit(env, settings, tmp_pat
     assert resumed.metrics.score.dropna().tolist() == whole.metrics.score.dropna().tolist()
 
 
+@pytest.mark.slow
 def test_resuming_at_every_step(tmp_path):
     options = dict(env_options={"max_episode_steps": 5}, envs=2)
     for _ in range(30):
@@ -83,6 +86,7 @@ def test_an_environment_that_cannot_be_restored_is_truncated(tmp_path):
     assert flags == [[0, 31], [30], []]
 
 
+@pytest.mark.slow
 def test_a_save_costs_what_is_new(tmp_path):
     exp = tiny("pong", folder=tmp_path, train_ratio=0.2, image_net="conv")
     exp.train(steps=600, progress=False)
@@ -219,7 +223,7 @@ def test_deleted_files_are_written_again_and_the_weights_open_without_them(tmp_p
 
 def test_nan_never_replaces_a_save(tmp_path):
     exp = trained(folder=tmp_path)
-    exp.agent.critic.out.bias.data[0] = np.nan
+    exp.agent.critic.head.out.bias.data[0] = np.nan
     with pytest.raises(FloatingPointError):
         exp.train(updates=1)
     assert same_weights(wb.Experiment.load(tmp_path), trained())
@@ -355,3 +359,34 @@ def test_the_same_call_carries_on_from_a_gpu_and_under_a_changed_preset(recorded
     for other in {}, dict(lr=1e-3, horizon=7), dict(lr=1e-3, preset="paper"):  # the call is recorded by now
         with pytest.raises(ValueError, match="different run"):
             start(**other)
+
+
+def paying(factor):
+    return lambda: gym.wrappers.TransformReward(gym.make("Pendulum-v1"), lambda reward: factor * reward)
+
+
+def test_a_changed_task_is_refused_with_the_ways_on(tmp_path):
+    trained(paying(1), folder=tmp_path)
+    with pytest.raises(ValueError, match="has changed.*new folder.*load"):
+        tiny(paying(2), folder=tmp_path)
+    assert tiny(paying(1), folder=tmp_path).updates == 5
+    wb.Experiment.load(tmp_path, paying(2), device="cpu").train(updates=1, progress=False)
+    assert tiny(paying(2), folder=tmp_path).updates == 6
+
+
+def test_an_environment_that_never_repeats_still_resumes(tmp_path):
+    random = np.random.default_rng(0)
+
+    def noisy():
+        return gym.wrappers.TransformReward(gym.make("Pendulum-v1"), lambda _: random.normal())
+
+    trained(noisy, folder=tmp_path)
+    assert tiny(noisy, folder=tmp_path).updates == 5
+
+
+def test_latent_states_are_saved_in_files_of_bounded_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(increments, "BYTES_PER_FILE", 500)
+    exp = trained(folder=tmp_path)
+    assert len(list(tmp_path.glob("latents-*"))) > 3
+    loaded = wb.Experiment.load(tmp_path).trainer.replay
+    np.testing.assert_array_equal(loaded.latest("state/deter"), exp.trainer.replay.latest("state/deter"))

@@ -48,3 +48,20 @@ def test_a_key_of_noise_is_named_and_one_that_is_learnt_is_not(monkeypatch):
     )
     exp.train(updates=90, progress=False)
     assert list(advice.advice(exp.trainer)) == ["loss/obs/noise"]
+
+
+@pytest.mark.parametrize(
+    "reward, cause",
+    [(lambda random: 0, "No reward has told"), (lambda random: random.normal(), "reward is not predicted")],
+)
+def test_a_score_like_random_plays_is_reported_with_its_cause(reward, cause, monkeypatch):
+    def env():
+        game = gym.make("Pendulum-v1", max_episode_steps=5)
+        return gym.wrappers.TransformReward(game, lambda _: reward(game.np_random))
+
+    exp = trained(env, updates=20, prefill=200, warmup=0)
+    assert "score" not in exp.advice()
+    monkeypatch.setattr(advice, "PATIENCE", 20)
+    assert "is not learning" in exp.advice()["score"] and cause in exp.advice()["score"]
+    exp.trainer.rows += [exp.trainer.totals() | {"score": 10.0}] * 20
+    assert "score" not in exp.advice()

@@ -58,6 +58,7 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.filterwarnings("error")
+@pytest.mark.slow
 def test_a_key_is_read_at_about_unit_size(name):
     exp = trained(lambda: Sensors(*CASES[name]), 45, prefill=200, batch_size=8, train_ratio=4)
     size, spread = spread_as_read(exp)
@@ -83,6 +84,7 @@ def test_without_rescale_the_first_scales_stay():
     assert spread_as_read(exp)[0] > 10
 
 
+@pytest.mark.slow
 def test_a_run_that_rescales_resumes_exactly(tmp_path):
     def drifting():
         env = gym.make("Pendulum-v1")
@@ -102,11 +104,30 @@ def test_loaded_weights_keep_their_scales():
     assert torch.equal(first.agent.encoder.scales[0].deviation, second.agent.encoder.scales[0].deviation)
 
 
-def test_changes_that_float32_cannot_hold_are_reported():
-    with pytest.warns(UserWarning, match="'other' stays so close to 1.7e.09"):
-        trained(lambda: Sensors(ANY, lambda t, r: 1.7e9 + r.random()), 1)
+@pytest.mark.parametrize("dtype, change", [(np.float64, 30), (np.float64, 0.01), (np.int64, 1)])
+def test_small_changes_beside_a_large_offset_are_read_and_drawn(dtype, change):
+    exp = trained(lambda: Sensors(spaces.Box(0, 2e9, (1,), dtype), lambda t, r: 1.7e9 + change * (t % 2)), 1)
+    scale = next(scale for scale in exp.agent.encoder.scales if scale.name == "other")
+    stored = torch.from_numpy(np.unique(exp.trainer.replay.latest("obs/other")))[:, None]
+    assert scale(stored).ravel().tolist() == pytest.approx([-0.69, 0.69], abs=0.06)
+    np.testing.assert_allclose(scale.inverse(scale(stored)), stored, rtol=0, atol=change / 100)
 
 
-def test_frames_between_0_and_1_in_a_space_up_to_255_are_reported():
-    with pytest.warns(UserWarning, match=r"'other' has a frame between 0 and 1.*Box\(0, 1"):
-        trained(lambda: Sensors(spaces.Box(0, 255, (16, 16, 3), np.float32), lambda t, r: r.random()), 1)
+def test_frames_between_0_and_1_in_a_space_up_to_255_are_refused_unless_they_are_only_dark():
+    space = spaces.Box(0, 255, (16, 16, 3), np.float32)
+    with pytest.raises(ValueError, match=r"'other'.*between 0 and 1.*Box\(0, 1"):
+        trained(lambda: Sensors(space, lambda t, r: r.random()), 1)
+    assert trained(lambda: Sensors(space, lambda t, r: r.random() if t > 2 else 200), 1).updates == 1
+
+
+@pytest.mark.parametrize("factor, kept", [(1000, False), (2, True)])
+def test_scales_from_another_run_stay_only_if_they_fit(factor, kept, tmp_path):
+    def scaled(by):
+        return lambda: gym.wrappers.TransformReward(Sensors(ANY, lambda t, r: by * r.normal()), lambda r: by * (r + 1))
+
+    def sizes(exp):
+        return [x.deviation.item() for x in exp.agent.decoder.scales if x.name == "other"]
+
+    first = trained(scaled(factor), 1, folder=tmp_path)
+    expected = first if kept else trained(scaled(1), 1)
+    assert sizes(trained(scaled(1), 1, init=tmp_path)) == sizes(expected)

@@ -1,6 +1,7 @@
 """What can be known of the GPU path without a GPU. tests/gpu has the rest."""
 
 import copy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,7 +18,8 @@ from workbench.models.base import Batch, each
 from workbench.models.observations import Observations, Packed
 from workbench.models.registry import resolve_settings
 from workbench.models.rng import Rng
-from workbench.training.graphs import HostWatch, in_live_graph, leaves, with_tensors
+from workbench.training.devices import autocast
+from workbench.training.graphs import HostWatch, in_live_graph, leaves, replaced_buffers, with_tensors
 from workbench.training.learner import Learner, compute_gradients, trainable
 
 
@@ -96,7 +98,7 @@ def test_the_losses_compile_as_one_graph(monkeypatch):
 @pytest.mark.parametrize("image_net", ["conv", "dense", "lines"])
 def test_bfloat16_is_close_to_float32(image_net, monkeypatch):
     """The second pass makes the choices of the first again, so that rounding cannot tip a latent into another class."""
-    trainer, batch = ready(image_net=image_net, batch_size=8, lr=0.03, warmup=0, free_nats=0)
+    trainer, batch = ready(image_net=image_net, batch_size=8, lr=0.03, warmup=0, linked_prior=False)
     without_far_bins(agent := trainer.model)
     choices, sample = [], distributions.sample_one_hot
     monkeypatch.setattr(distributions, "sample_one_hot", lambda probs: choices.append(sample(probs)) or choices[-1])
@@ -134,7 +136,8 @@ def test_a_bad_update_is_refused_on_the_device(updates, factor):
         {name: moments.get(name, torch.zeros_like(weight)) for name, weight in trainable(exp.agent).items()}
         for moments in (learner.optimizer.means, learner.optimizer.squares)
     )
-    names = [name for name in exp.agent.state_dict() if ".scales." not in name]  # which the first update calibrates
+    calibrated = ".scales.", "reward.centre", ".unit", "reward_varies"  # before the first update
+    names = [name for name in exp.agent.state_dict() if not any(part in name for part in calibrated)]
     before = copy.deepcopy([[exp.agent.state_dict()[name] for name in names], learner.optimizer.state_dict()])
     with pytest.raises(FloatingPointError, match="loss/extra"):
         exp.train(updates=1, progress=False)
@@ -188,3 +191,33 @@ def test_how_a_machine_computes_is_not_part_of_the_run(tmp_path):
 def test_bad_switches(setting, hint):
     with pytest.raises((TypeError, ValueError), match=hint):
         tiny(**setting)
+
+
+def test_a_buffer_that_is_replaced_is_seen_and_one_changed_in_place_is_not():
+    norm = nn.BatchNorm1d(2)
+    before = dict(norm.named_buffers())
+    norm.running_mean = 0.99 * norm.running_mean
+    norm.running_var.mul_(0.99)
+    assert replaced_buffers(norm, before) == ["running_mean"]
+
+
+def test_an_nvidia_card_beside_a_cpu_build_is_reported(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    with pytest.warns(UserWarning, match="without CUDA.*pip install"):
+        assert tiny(device="auto").agent.device.type == "cpu"
+
+
+def test_the_grids_decoder_keeps_its_gradient_in_bfloat16():
+    with wb.Experiment.load(Path(__file__).parents[2] / "notebooks" / "pong", replay=False, device="cpu") as exp:
+        episode, decoder = exp.record(60, policy="random"), exp.agent.decoder
+        features, real = torch.from_numpy(exp.encode(episode)), exp.agent.observations.pack(episode.observations)
+
+    def gradients(precision):
+        with autocast(precision, features.device):
+            loss = decoder(features, real)["observation"].mean()
+        return torch.autograd.grad(loss, list(decoder.parameters()))
+
+    for rough, exact in zip(gradients("bfloat16"), gradients("float32"), strict=True):
+        assert (rough - exact).norm() <= 0.05 * exact.norm()

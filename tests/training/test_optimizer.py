@@ -30,7 +30,7 @@ def test_the_actor_takes_its_share_of_the_rate():
         (a - b).abs().max().item()
         for a, b in [
             (after.actor.heads[0].logits.bias, before.actor.heads[0].logits.bias),
-            (after.reward.out.bias, before.reward.out.bias),
+            (after.reward.head.out.bias, before.reward.head.out.bias),
         ]
     ]
     assert moves == pytest.approx([0.0025, 0.01], rel=1e-3)
@@ -48,4 +48,4 @@ class Named(nn.Module):
 def test_the_names_of_a_users_layers_do_not_decide_their_rates():
     rates = tiny("FrozenLake-v1", decoder=Named).agent.rates()
     assert rates["decoder.own.out.weight"] == rates["decoder.own.heads.weight"] == Rate(1, 1)
-    assert rates["decoder.own.out.bias"] == rates["reward.out.weight"] == Rate(1, 0)
+    assert rates["decoder.own.out.bias"] == rates["reward.head.out.weight"] == Rate(1, 0)

@@ -45,6 +45,7 @@ def test_evaluate_scores_the_policy():
     assert exp.evaluate(3, seed=4).tolist() == scores
 
 
+@pytest.mark.slow
 def test_scores_are_unclipped_and_cover_all_lives():
     options = dict(clip_reward=True, terminal_on_life_loss=True)
     exp = tiny("SpaceInvaders", env_options=options, train_ratio=0.01)

@@ -154,3 +154,74 @@ def test_a_greedy_policy_takes_the_likeliest_action():
     observation, greedy, usual = exp.record(1).observations[0], exp.policy(greedy=True), exp.policy()
     assert {greedy(observation) for _ in range(30)} == {1} and {usual(observation) for _ in range(30)} == {0, 1}
     assert exp.evaluate(3, greedy=True).max() <= 11  # always pushing one way
+
+
+def going_on_with(chance, env="CartPole-v1"):
+    exp = trained(env)
+    exp.agent.continues[-1].weight.data.zero_()
+    exp.agent.continues[-1].bias.data.fill_(torch.logit(torch.tensor(chance)))
+    return exp
+
+
+def test_dreamed_endings_are_drawn_by_their_chance_from_the_seed():
+    envs = going_on_with(0.9).as_env(1000)
+
+    def endings(seed):
+        envs.reset(seed=seed)
+        return envs.step(np.zeros(1000, int))[2]
+
+    assert endings(0).mean() == pytest.approx(0.1, abs=0.03)
+    assert np.array_equal(endings(0), endings(0)) and not np.array_equal(endings(0), endings(1))
+
+
+def test_returns_count_a_reward_only_as_far_as_the_game_goes_on():
+    exp = going_on_with(0.5)
+    future = exp.rollout(exp.record(5), actions=[[0, 1], [1, 1]])
+    (first, second), going_on = future.rewards.T, 0.5 * exp.settings.discount
+    torch.testing.assert_close(future.returns, first + going_on * (second + going_on * future.values[:, -1]))
+
+
+def test_a_dream_is_reset_like_gymnasiums_own_vector():
+    ours, real = going_on_with(0.999999).as_env(3), gym.make_vec("CartPole-v1", 3, vectorization_mode="sync")
+    for keywords in dict(seed=4), dict(seed=[7, 2, 9], options={"low": 0.1, "high": 0.2}):
+        np.testing.assert_array_equal(ours.reset(**keywords)[0], real.reset(**keywords)[0])
+    before = ours.step(np.zeros(3, int))[0]
+    after, _ = ours.reset(options={"reset_mask": np.array([False, True, False])})
+    assert (after == before).all(1).tolist() == [True, False, True]
+    assert trained().as_env().reset(options={"low": 0.1, "high": 0.2})[0].min() >= 0.1
+
+
+def test_a_dreams_mask_is_real_at_first_and_never_empty():
+    exp = trained("taxi")
+    exp.agent.legal.out.bias.data[:] = -50
+    envs, real = exp.as_env(2), gym.make_vec("Taxi-v4", 2)
+    np.testing.assert_equal(envs.reset(seed=3)[1]["action_mask"], real.reset(seed=3)[1]["action_mask"])
+    info = envs.step(np.zeros(2, int))[-1]
+    assert info["action_mask"].sum(1).min() >= 1 and info["_action_mask"].all()
+
+
+class OnlyLeft(gym.Wrapper):
+    def action_masks(self):
+        return [True, False]
+
+    def step(self, action):
+        assert action == 0
+        return self.env.step(action)
+
+
+@pytest.mark.parametrize("vector", [False, True])
+def test_a_mask_from_a_method_is_obeyed(vector):
+    def one():
+        return gym.wrappers.RecordEpisodeStatistics(OnlyLeft(gym.make("CartPole-v1")))
+
+    exp = trained((lambda: gym.vector.SyncVectorEnv([one] * 4)) if vector else one, envs=4)
+    assert exp.agent.has_masks and len(exp.evaluate(2)) == 2
+
+
+@pytest.mark.parametrize("wrapper", [gym.wrappers.vector.NumpyToTorch, gym.wrappers.vector.DictInfoToList])
+def test_a_vector_may_speak_in_tensors_or_lists(wrapper):
+    def plain():
+        return gym.make_vec("CartPole-v1", 2, vectorization_mode="sync")
+
+    exp = trained(lambda: wrapper(plain()), 20, envs=2)
+    assert same_weights(exp, trained(plain, 20, envs=2)) and isinstance(exp.record().observations, np.ndarray)

@@ -45,6 +45,7 @@ def every_view(exp):
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("env", ["Blackjack-v1", pytest.param(nested_pendulum, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_every_view_of_a_loaded_run_exports(env, tmp_path):
     model(env).save(tmp_path / "run", replay=False)
     exp = wb.Experiment.load(tmp_path / "run", env, replay=False)
@@ -56,6 +57,7 @@ def test_every_view_of_a_loaded_run_exports(env, tmp_path):
                 assert png.format == "PNG" and np.asarray(png).std() > 0
 
 
+@pytest.mark.slow
 def test_a_gif_holds_the_figure_of_each_step(tmp_path):
     view = views.watch(model("ALE/Pong-v5"), 25)
     figures = [np.asarray(Image.open(view.export(tmp_path / "a.png", step)).convert("RGB"), float) for step in (0, 25)]
@@ -139,12 +141,16 @@ def test_no_later_observation_leaks_into_a_dream(env, actions):
     assert not same(*futures(21)[:2])
 
 
+def run_variance(exp):
+    return exp.agent.encoder.scales[0].deviation.square().mean().item()
+
+
 def test_a_dream_follows_its_actions_and_is_scored_against_the_right_steps():
     exp = model("Pendulum-v1")
     episode = exp.record(30)
     view, real = views.dream(exp, episode, start=7, steps=10), episode.observations
     assert all(same(future.actions, episode.actions[7:17]) for future in view.futures)
-    dreamed, variance = np.stack([future.observations for future in view.futures]), real.var(0).mean()
+    dreamed, variance = np.stack([future.observations for future in view.futures]), run_variance(exp)
     np.testing.assert_allclose(view.error, np.square(dreamed - real[7:18]).mean((0, 2)) / variance, rtol=1e-4)
     np.testing.assert_allclose(view.baseline, np.square(real[7] - real[7:18]).mean(1) / variance, rtol=1e-4)
     assert np.array_equal(view.traces[0].lines["imagined"][view.index(7) :], dreamed[0, :, 0])
@@ -162,10 +168,17 @@ def test_the_horizon_error_is_that_of_dreams_from_each_branch_point():
     exp = model("Pendulum-v1")
     episode = exp.record(11)
     overall, real = views.horizon_error(exp, episode, steps=4), episode.observations
-    held = np.mean([np.square(real[start] - real[start : start + 5]).mean(1) for start in (5, 6, 7)], 0)
-    np.testing.assert_allclose(overall.baseline, held / real.var(0).mean(), rtol=1e-4)
-    only, single = views.horizon_error(exp, episode, steps=6), views.dream(exp, episode, 5, 6, futures=1)
+    held = [np.square(real[2 : 12 - ahead][:9] - real[2 + ahead :][:9]).mean() for ahead in range(5)]
+    np.testing.assert_allclose(overall.baseline, np.array(held) / run_variance(exp), rtol=1e-4)
+    only, single = views.horizon_error(exp, episode, 6, branches=1), views.dream(exp, episode, 2, 6, futures=1)
     np.testing.assert_allclose(only.error, single.error, rtol=1e-4)
+    np.testing.assert_allclose(views.horizon_error(exp, episode, steps=9).error[:5], overall.error, rtol=1e-5)
+
+
+def test_an_episode_that_holds_still_is_measured_on_the_scale_of_its_run():
+    exp = model("Pendulum-v1")
+    still = wb.Episode(np.float32([1, 0, 0]) + 1e-4 * np.random.default_rng(0).random((31, 3)), [[0.0]] * 30, [0] * 30)
+    assert views.dream(exp, still, 10).error.max() < 20 and views.reconstruction(exp, still).relative_error < 20
 
 
 def test_latents_surprise_unused_and_edits():

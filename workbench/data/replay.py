@@ -191,7 +191,7 @@ class Replay:
         )
         if oversampled and self.model.settings.reweight:
             likelier = 1 + sum(count / size * (ratio(streams, starts) - 1) for count, ratio in oversampled)
-            batch = batch._replace(weight=self._sent((1 / likelier).astype(np.float32)[:, None]))
+            batch = batch._replace(weight=self._sent(np.reciprocal(likelier, dtype=np.float32)[:, None]))
         if blind_share:
             first_blind = np.where(
                 self.random.random(size) < blind_share, self.random.integers(1, length, size), length

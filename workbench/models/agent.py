@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +33,12 @@ class Agent(Model):
     presets = presets.PRESETS
     loss_scales = {"rep": 0.1, "repval": 0.3, "recall": 10.0}  # the β of equation 2, and of two more losses
     task_statistics = ("return_range", "value_spreads", "advantage_spread")
-    action_weights = ("actor.heads", "rssm.core.from_action", "rssm.core.action_gates", "memory.rewards")
+    action_weights: ClassVar[tuple[str, ...]] = (
+        "actor.heads",
+        "rssm.core.from_action",
+        "rssm.core.action_gates",
+        "memory.rewards",
+    )
 
     return_range: Tensor  # the running 5th and 95th percentiles of imagined returns
     value_spreads: Tensor  # with `tries`: the running deviations of tried values and of real advantages
@@ -56,7 +61,7 @@ class Agent(Model):
         network = made("decoder", shapes, width) if "decoder" in own else self.make_decoder()
         self.decoder = Decoder(observations, width, settings, network)
         actor = parts.OwnActor(made("actor", width, actions.width), actions) if "actor" in own else None
-        critic = parts.OwnCritic(made("critic", width)) if "critic" in own else None
+        critic: Any = parts.OwnCritic(made("critic", width)) if "critic" in own else None
         actor, critic = actor or self.make_head(Actor, actions), critic or self.make_head(TwoHotHead, settings.layers)
         extra_loss = made("extra_loss", width) if "extra_loss" in own else None
         extra_reward = made("extra_reward", width, actions.width) if "extra_reward" in own else None

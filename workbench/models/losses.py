@@ -58,9 +58,8 @@ def prediction_losses(agent: Agent, features: Tensor, batch: Batch) -> Terms:
     if batch.blind is not None:
         drawn = {name: loss.where(~batch.blind, settings.blind_weight * loss) for name, loss in drawn.items()}
     reward = agent.reward(features).loss(batch.reward)
-    going_on = F.binary_cross_entropy_with_logits(
-        continues, agent.learnt_discount * ~batch.is_terminal, reduction="none"
-    )
+    target = agent.learnt_discount * ~batch.is_terminal
+    going_on = F.binary_cross_entropy_with_logits(continues, target, reduction="none")
     if settings.reward_gain:  # the 0 that stands for a first step's reward may lie far from any real one
         reward, going_on = settings.reward_gain * reward * ~batch.is_first, settings.reward_gain * going_on
     return {**drawn, "rew": reward, "con": going_on}

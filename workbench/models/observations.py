@@ -50,7 +50,7 @@ class VectorKey:
     @cached_property
     def dtype(self) -> Any:
         """Float32 would hide small changes beside a large offset, as in a time stamp, until the mean is taken off."""
-        return np.float32 if self.classes or np.can_cast(self.space.dtype, np.float32) else np.float64
+        return np.float32 if self.classes or np.can_cast(np.dtype(self.space.dtype), np.float32) else np.float64
 
     def pack(self, value: Any) -> Tensor:
         flat = flatten(self.space, value)

@@ -59,7 +59,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         muon_lr=0.02,
         warmup=20,
         lr_decay=500,
-        actor_lr_share=0.4,
+        actor_lr_share=0.7,
         slow_rate=0.3,
     ),
     "paper": {},

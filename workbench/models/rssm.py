@@ -20,6 +20,7 @@ from workbench.models.layers import BlockLinear, Layer, Linear, NormAct, Output,
 from workbench.settings import BLOCKS, Settings
 
 LINK_RATE = 8.0  # multiplies the links, which must grow to several nats within a few hundred updates
+PRIOR_DRAWS = 32  # over which a linked prior is averaged, to show each latent by itself
 
 
 class Core(nn.Module):
@@ -62,16 +63,6 @@ class Posterior(nn.Module):
         return self.probs(self.logits(self.layer(torch.cat([deter, tokens], -1))))  # (..., stoch, classes)
 
 
-class Prior(nn.Sequential):
-    def __init__(self, sizes: Settings) -> None:
-        width = sizes.stoch * sizes.classes
-        super().__init__(*mlp(sizes.deter, sizes.hidden, 2), Linear(sizes.hidden, width), LatentProbs(sizes.classes))
-
-    def forward(self, deter: Tensor, stoch: Tensor | None = None) -> Tensor:
-        """The (..., stoch, classes) probabilities. No latent depends on the others' classes in `stoch`."""
-        return super().forward(deter)
-
-
 class LinkedPrior(nn.Module):
     """Not in the paper, whose prior draws each latent by itself.
 
@@ -81,10 +72,9 @@ class LinkedPrior(nn.Module):
 
     later: Tensor
 
-    def __init__(self, sizes: Settings) -> None:
+    def __init__(self, logits: nn.Module, sizes: Settings) -> None:
         super().__init__()
-        self.classes, width = sizes.classes, sizes.stoch * sizes.classes
-        self.logits = nn.Sequential(*mlp(sizes.deter, sizes.hidden, 2), Linear(sizes.hidden, width))
+        self.logits, self.classes, width = logits, sizes.classes, sizes.stoch * sizes.classes
         self.links = nn.Parameter(torch.zeros(width, width))
         latent = torch.arange(width) // sizes.classes
         self.register_buffer("later", LINK_RATE * (latent[:, None] < latent), persistent=False)
@@ -120,7 +110,11 @@ class RSSM(nn.Module):
         self.sizes = sizes
         self.core = Core(actions, sizes)
         self.posterior = Posterior(tokens, sizes)
-        self.prior = (LinkedPrior if sizes.linked_prior else Prior)(sizes)
+        logits = *mlp(sizes.deter, sizes.hidden, 2), Linear(sizes.hidden, sizes.stoch * sizes.classes)
+        if sizes.linked_prior:
+            self.prior: nn.Module = LinkedPrior(nn.Sequential(*logits), sizes)
+        else:
+            self.prior = nn.Sequential(*logits, LatentProbs(sizes.classes))
 
     def initial(self, rows: int = 1) -> State:
         zeros = next(self.parameters()).new_zeros
@@ -144,7 +138,7 @@ class RSSM(nn.Module):
 
     def losses(self, deter: Tensor, posterior: Tensor, stoch: Tensor) -> dict[str, Tensor]:
         """Equation 3: one KL, which trains the prior as "dyn" and the posterior as "rep"."""
-        prior = self.prior(deter, stoch.detach())
+        prior = self.prior(deter, stoch.detach()) if self.sizes.linked_prior else self.prior(deter)
         return {
             "dyn": kl(posterior.detach(), prior).clamp(min=self.sizes.free_nats),
             "rep": kl(posterior, prior.detach()).clamp(min=self.sizes.free_nats),
@@ -152,7 +146,11 @@ class RSSM(nn.Module):
 
     def latents(self, state: State, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """For the latents view: the posterior and the prior of a state that has observed `tokens`."""
-        return self.posterior(state["deter"], tokens), self.prior(state["deter"], state["stoch"])
+        deter = state["deter"]
+        if not self.sizes.linked_prior:
+            return self.posterior(deter, tokens), self.prior(deter)
+        priors = [self.prior(deter, self.prior(deter).flatten(-2)) for _ in range(PRIOR_DRAWS)]
+        return self.posterior(deter, tokens), torch.stack(priors).mean(0)
 
     def to_replay(self, state: State) -> State:
         """Replay keeps each latent's class, which is far smaller than its one-hot vector."""

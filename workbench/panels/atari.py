@@ -100,7 +100,8 @@ class AtariExplorer(Panel):
             self._rewards = [] if env.game_over else self._rewards
             self._episode, self._done = self._episode + 1, False
             return self._draw(self._adapter.reset()[1])
-        _, reward, done, _, info = self._adapter.step({agent: env.action_space.sample()})
+        waits = len(self._rewards) < STEPS_PER_SECOND  # or, in Asteroids, the ship would jump out of sight at once
+        _, reward, done, _, info = self._adapter.step({agent: 0 if waits else env.action_space.sample()})
         self._rewards.append((info["raw_reward"], reward[agent]))
         self._done = done[agent]
         self._draw(info)

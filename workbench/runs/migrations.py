@@ -13,7 +13,7 @@ def index(saved: dict[str, Any]) -> dict[str, Any]:
     if saved["format"] < 2:
         saved["env"] = env(saved["env"])
     if saved["format"] < 3:
-        saved["settings"]["reweight"] = False
+        saved["settings"]["reweight"] = not any(map(saved["settings"].get, ("ending_share", "event_share")))
         saved["counters"]["pending_replay_steps"] = saved["counters"].pop("owed")
         if saved["collector"]:
             saved["collector"].setdefault("chosen", saved["collector"]["turn"] > 0)

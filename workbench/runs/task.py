@@ -9,7 +9,7 @@ from workbench.envs.source import EnvSource
 from workbench.models.base import Model
 from workbench.using.policies import Players, RandomPolicy
 
-STEPS, SECONDS = 300, 1.0  # of the random play that is compared, whichever ends first
+STEPS, SECONDS = 200, 1.0  # of the random play that is compared, whichever ends first
 
 
 def fingerprint(source: EnvSource, model: Model, steps: int | None = None) -> dict[str, Any] | None:

@@ -52,7 +52,7 @@ class Study:
         return draw(self.curves, self.x, self.metric)
 
     def to_csv(self) -> str:
-        """`curves` as CSV, with the metric's name. A label that a spreadsheet would run as a formula gets an apostrophe in front."""
+        """`curves` and the metric's name as CSV. A label that a spreadsheet would run gets an apostrophe in front."""
         return self.curves.assign(metric=self.metric).replace(r"^(\s*[=+@-])", r"'\1", regex=True).to_csv(index=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -10,7 +10,7 @@ from workbench.models import rng
 from workbench.models.base import Model
 from workbench.models.distributions import uniform_policy
 
-HOLD = 0.7  # the chance of taking the last action again
+HOLDS = 4  # the explorers hold an action for 2, 4, 8 or 16 steps on average
 
 
 def explore(model: Model, chosen: Tensor, last: Tensor, is_first: Tensor, mask: Tensor | None) -> Tensor:
@@ -18,7 +18,8 @@ def explore(model: Model, chosen: Tensor, last: Tensor, is_first: Tensor, mask: 
     if not (rows := model.settings.explorers * len(chosen) // model.settings.envs):
         return chosen
     last, uniform = last[-rows:].to(model.device), uniform_policy(model.actions.components, chosen[-rows:])
-    held = (rng.uniform((rows,), model.device) < HOLD) & ~is_first[-rows:].to(model.device)
+    lengths = 2.0 ** (1 + torch.arange(1, rows + 1, device=model.device) % HOLDS)
+    held = (rng.uniform((rows,), model.device) * lengths > 1) & ~is_first[-rows:].to(model.device)
     if mask is not None:
         legal = mask[-rows:].to(model.device)
         uniform, held = uniform.masked(legal), held & ((last * ~legal).eq(0).all(-1) | ~legal.any(-1))

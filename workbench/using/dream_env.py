@@ -113,7 +113,7 @@ class DreamVectorEnv(gym.vector.VectorEnv):
             legal = self.model.predict_legal(features).numpy(force=True)
         legal = np.where((self._ages == 0)[:, None] & self._first_masks.any(1, keepdims=True), self._first_masks, legal)
         masks = legal[:, self.model.actions.choices].astype(np.int8)
-        if isinstance(self._observations, dict) and np.shape(self._observations.get(KEY)) == masks.shape:
+        if isinstance(self._observations, dict) and np.shape(self._observations.get(KEY, ())) == masks.shape:
             self._observations[KEY][:] = masks
         return self._observations, {KEY: masks, f"_{KEY}": np.ones(self.num_envs, bool)}
 

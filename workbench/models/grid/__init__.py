@@ -41,7 +41,7 @@ class Grid(Agent):
     presets = {"grid": PRESET}
     sizes = SIZES | {"grid": widths(deter=48, hidden=128, classes=8, depth=32, units=128, stoch=1, layers=1)}
     loss_scales = Agent.loss_scales | {"chance": 0.3}
-    action_weights = ("actor.head.heads", "rssm.action")
+    action_weights = ("actor.head.heads", "rssm.action", "memory.rewards")
 
     def describe(self) -> str:
         return "a grid of cells (not DreamerV3's RSSM)" if self._has_cells else super().describe()

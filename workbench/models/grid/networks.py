@@ -5,6 +5,7 @@ a code z of its patch of the picture. Tensors here are (rows, cells, channels), 
 """
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -53,6 +54,10 @@ def from_patches(patches: Tensor, grid: Shape, shape: tuple[int, ...]) -> Tensor
 def norm_act(x: Tensor) -> Tensor:
     """On a CPU, a layer norm takes under half the time of the RMS norm that the paper's layers have."""
     return F.silu(F.layer_norm(x, x.shape[-1:]))
+
+
+def full_precision(x: Tensor) -> AbstractContextManager[object]:
+    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 
 class Map(nn.Module):
@@ -271,7 +276,8 @@ class GridDecoder(nn.Module):
 
     def forward(self, features: Tensor) -> dict[str, Tensor]:
         cells = features[:, : math.prod(self.shape)].unflatten(1, self.shape)
-        patches = self.out(norm_act(self.first(cells) + self.place)).split(self.values, -1)
+        with full_precision(cells):  # most patches are nearly right, and bfloat16 rounds by more than their error
+            patches = self.out(norm_act(self.first(cells.float()) + self.place)).split(self.values, -1)
         pairs = zip(self.images.items(), patches, strict=True)
         outputs = {name: from_patches(part, self.grid, shape) for (name, shape), part in pairs}
         if self.others:
