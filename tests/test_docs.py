@@ -26,7 +26,9 @@ def code_blocks(text):
 
 
 def anchors(page):
-    """As GitHub makes them from the headings."""
+    """As GitHub makes them from the headings, or JupyterLab in a notebook."""
+    if page.suffix == ".ipynb":
+        return [heading.replace(" ", "-") for heading in re.findall(r'"#+ (.*?)\\n"', read(page))]
     headings = re.findall(r"(?m)^#+ (.*)", FENCED.sub("", read(page)))
     return [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
 

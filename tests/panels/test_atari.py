@@ -39,9 +39,9 @@ def test_the_line_of_code_makes_the_frames_on_show(explorer):
     env = scope["env"]
     env.reset(seed=0)
     env.action_space.seed(0)
-    for _ in range(10):
+    for step in range(25):
         control(explorer, "Step").click()
-        observation = env.step(env.action_space.sample())[0]
+        observation = env.step(env.action_space.sample() if step >= 15 else 0)[0]
     assert observation.shape == (40, 40, 3)
     np.testing.assert_array_equal(pictures(explorer)[-1], observation)
 

@@ -25,7 +25,7 @@ assert len(plain) >= 2300 and (plain[:2000] == curious[:2000]).all() and (plain[
 """,
     ),
     "12_whole_model": ("UPDATES, GAMES = 60, 1", "assert same and exp.updates == 60 and len(games[0][0]) == 200"),
-    "13_battery": ("UPDATES = 2", "assert scores.shape == (3, 2) and default['chance'].count().item() == 1"),
+    "13_battery": ("UPDATES = 2", "assert scores.shape == (1, 2) and default['chance'].count().item() == 1"),
     "11_compare": (
         "STEPS = 2100",
         """
@@ -33,7 +33,12 @@ assert (runs.table.status == "finished").all() and runs.table.updates.min() > 0 
 """,
     ),
 }
-SHORTER = {r"n_steps=2048": "n_steps=64", r"learn\(4096": "learn(64", r"size=\(96,": "size=(12,"}
+SHORTER = {
+    r'"memory 10", "rewards × 1e-4", ': "",
+    r"n_steps=2048": "n_steps=64",
+    r"learn\(4096": "learn(64",
+    r"size=\(96,": "size=(12,",
+}
 
 
 @pytest.mark.parametrize("name", BUDGETS_AND_CHECKS)

@@ -47,7 +47,7 @@ def test_a_key_of_noise_is_named_and_one_that_is_learnt_is_not(monkeypatch):
         lambda: TransformObservation(gym.make("CartPole-v1"), observe, space), batch_size=16, prefill=300, lr=0.01
     )
     exp.train(updates=90, progress=False)
-    assert list(advice.advice(exp.trainer)) == ["loss/obs/noise"]
+    assert exp.advice().keys() - {"score"} == {"loss/obs/noise"}
 
 
 @pytest.mark.parametrize(

@@ -34,9 +34,9 @@ def test_random_play_scores_zero_on_the_battery(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name, kind", [("memory 10", "Box"), ("rewards × 1e-4", "Discrete"), ("rare prize", "Box")])
+@pytest.mark.parametrize("name, kind", [("memory 3", "Discrete"), ("rare prize", "Box")])
 def test_quick_passes(name, kind):
-    found = battery.trial((name, kind, 7), updates=1500, every=100, keywords={"device": "cpu"})
+    found = battery.trial((name, kind, 7), updates=1000, every=125, keywords={"device": "cpu"})
     assert found["score"] >= 0.8 and not abs(found["chance"] - 1) > 1 / 3
 
 

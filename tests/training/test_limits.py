@@ -20,7 +20,7 @@ def test_a_setting_past_its_limit_is_named(name):
     [
         (dict(deter=800_000), "A layer of 8 × 100,192 × 100,000 weights"),
         (dict(units=10**6, layers=2), "A layer of 1,000,000 × 1,000,000 weights"),
-        (dict(batch_size=10**5, horizon=500, imagine_last=None), "batch_size=100000, batch_length=8, horizon=500"),
+        (dict(batch_size=10**5, horizon=500, imagine_last=None), "batch_size=100000, batch_length=6, horizon=500"),
     ],
 )
 @pytest.mark.slow

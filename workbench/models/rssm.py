@@ -20,6 +20,7 @@ from workbench.models.layers import BlockLinear, Layer, Linear, NormAct, Output,
 from workbench.settings import BLOCKS, Settings
 
 LINK_RATE = 8.0  # multiplies the links, which must grow to several nats within a few hundred updates
+SHARPENING = 0.5  # the weight of the posterior's entropy in `rep`, with a linked prior
 PRIOR_DRAWS = 32  # over which a linked prior is averaged, to show each latent by itself
 
 
@@ -89,10 +90,10 @@ class LinkedPrior(nn.Module):
             return self._probs(logits + stoch @ links)
         with torch.no_grad():
             noisy = logits - rng.uniform(logits.shape, logits.device).log().neg().log()
-            for latent, its_links in enumerate(links.split(self.classes)[:-1]):
-                noisy += F.embedding(noisy.narrow(-1, latent * self.classes, self.classes).argmax(-1), its_links)
-            noisy = noisy.unflatten(-1, (-1, self.classes))
-            drawn = torch.zeros_like(noisy).scatter_(-1, noisy.argmax(-1, keepdim=True), 1.0)
+            latents = noisy.unflatten(-1, (-1, self.classes))  # a view, which the loop changes
+            for latent, its_links in zip(latents.unbind(-2)[:-1], links.split(self.classes), strict=False):
+                noisy += F.embedding(latent.argmax(-1), its_links)
+            drawn = torch.zeros_like(latents).scatter_(-1, latents.argmax(-1, keepdim=True), 1.0)
         if not logits.requires_grad:
             return drawn
         probs = self._probs(logits + drawn.flatten(-2) @ links)
@@ -139,10 +140,11 @@ class RSSM(nn.Module):
     def losses(self, deter: Tensor, posterior: Tensor, stoch: Tensor) -> dict[str, Tensor]:
         """Equation 3: one KL, which trains the prior as "dyn" and the posterior as "rep"."""
         prior = self.prior(deter, stoch.detach()) if self.sizes.linked_prior else self.prior(deter)
-        return {
-            "dyn": kl(posterior.detach(), prior).clamp(min=self.sizes.free_nats),
-            "rep": kl(posterior, prior.detach()).clamp(min=self.sizes.free_nats),
-        }
+        dyn = kl(posterior.detach(), prior).clamp(min=self.sizes.free_nats)
+        rep = kl(posterior, prior.detach()).clamp(min=self.sizes.free_nats)
+        if self.sizes.linked_prior:  # among latents that are mostly noise, the links could not pick out a rare event
+            rep = rep - SHARPENING * (posterior * posterior.log()).sum((-2, -1))
+        return {"dyn": dyn, "rep": rep}
 
     def latents(self, state: State, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """For the latents view: the posterior and the prior of a state that has observed `tokens`."""

@@ -25,7 +25,7 @@ METRICS = {  # column: title, meaning, what healthy looks like
     ),
     "length": ("Game length", "The steps in a training game.", "grows where staying alive pays."),
     "loss": ("Total loss", "The weighted sum that is minimised.", "falls, mostly with the reconstruction loss."),
-    "loss/rep": ("Representation loss", "The same KL, training the posterior.", "equals the dynamics loss."),
+    "loss/rep": ("Representation loss", "The same KL, training the posterior.", "follows the dynamics loss."),
     "loss/rew": ("Reward loss", "How badly rewards are predicted.", "falls, with bumps at new rewards."),
     "loss/con": ("Continue loss", "How badly an episode's end is predicted.", "falls to a little above 0."),
     "loss/policy": ("Actor loss", "Log-probabilities weighted by advantage.", "wanders near 0; judge by the score."),
