@@ -24,7 +24,7 @@ from workbench.models.base import State
 from workbench.models.observations import Observations
 from workbench.models.parts import PARTS
 from workbench.models.registry import build_model, resolve_settings, split_keywords
-from workbench.runs import identity, task, transfer
+from workbench.runs import identity, transfer
 from workbench.runs.folder import INDEX, RunFolder
 from workbench.runs.run import Run
 from workbench.settings import UNSAVED, Settings
@@ -77,13 +77,12 @@ class Experiment(ReadOnlyModel):
             self._build(identity.settings_to_resume(index, preset, given, fresh), parts)
             if saved:
                 self._run.take_over(saved)
-                if self.steps and task.has_changed(source, self._model, self._run.task):
+                if source.name is None and self.trainer.collector.task_has_changed(source.opens_only_once):
                     raise ValueError(
                         f"The environment has changed since {saved.path} was trained: the same actions give other "
                         "observations, rewards or endings. Choose a new folder, with init= to start from the old "
                         "weights. To go on with both tasks in one replay, use Experiment.load(folder, env)."
                     )
-                self._run.task = self.steps and self._run.task or task.fingerprint(source, self._model)
             self._run.call = {"preset": preset, "given": sorted(given.keys() - UNSAVED)}
             if init is not None and not (self._run.home and self._run.home.index):
                 self._run.began_from = transfer.take_what_fits(self._run, init)
@@ -113,10 +112,6 @@ class Experiment(ReadOnlyModel):
         with self._opening(source):
             self._build(settings, split_keywords(changes)[1])
             self._run.load(saved, replay, salvage)
-            if replay and task.has_changed(source, self._model, self._run.task):
-                self._run.task = task.fingerprint(source, self._model)
-                self._run.changes.append(self.trainer.totals() | {"env": [before, before]})
-                self.trainer.collector.start_afresh()
         return self if update is None else self.at(update)
 
     @contextlib.contextmanager

@@ -146,10 +146,9 @@ def test_resuming_does_not_repeat_an_endless_episode(tmp_path, monkeypatch):
     tiny(endless, folder=tmp_path, prefill=100).train(steps=50, progress=False)
     exp = wb.Experiment.load(tmp_path, endless)
     assert len(exp.trainer.collector.histories[0]) == 21
-    steps.clear()
     with pytest.warns(UserWarning, match="over 20 steps long"):
         exp.train(steps=1, progress=False)
-    assert len(steps) == 1
+    assert len(steps) == 51
 
 
 @pytest.mark.filterwarnings("ignore:.*Overwriting")

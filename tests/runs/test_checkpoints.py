@@ -365,6 +365,7 @@ def paying(factor):
     return lambda: gym.wrappers.TransformReward(gym.make("Pendulum-v1"), lambda reward: factor * reward)
 
 
+@pytest.mark.filterwarnings("ignore:The environment did not repeat")
 def test_a_changed_task_is_refused_with_the_ways_on(tmp_path):
     trained(paying(1), folder=tmp_path)
     with pytest.raises(ValueError, match="has changed.*new folder.*load"):
@@ -374,14 +375,27 @@ def test_a_changed_task_is_refused_with_the_ways_on(tmp_path):
     assert tiny(paying(2), folder=tmp_path).updates == 6
 
 
-def test_an_environment_that_never_repeats_still_resumes(tmp_path):
-    random = np.random.default_rng(0)
+@pytest.mark.parametrize("seeded", [False, True])
+def test_an_environment_with_randomness_of_its_own_still_resumes(seeded, tmp_path):
+    class Noisy(gym.RewardWrapper):
+        random = np.random.default_rng(0)
+
+        def reset(self, *, seed=None, options=None):
+            if seeded and seed is not None:
+                self.random = np.random.default_rng(seed)
+            return self.env.reset(seed=seed)
+
+        def reward(self, reward):
+            return self.random.normal()
 
     def noisy():
-        return gym.wrappers.TransformReward(gym.make("Pendulum-v1"), lambda _: random.normal())
+        return Noisy(gym.make("Pendulum-v1", max_episode_steps=6))
 
     trained(noisy, folder=tmp_path)
-    assert tiny(noisy, folder=tmp_path).updates == 5
+    exp = tiny(noisy, folder=tmp_path)
+    with pytest.warns(UserWarning, match="did not repeat"):
+        exp.train(updates=1, progress=False)
+    assert exp.updates == 6
 
 
 def test_latent_states_are_saved_in_files_of_bounded_size(tmp_path, monkeypatch):

@@ -10,12 +10,13 @@ import torch
 from gymnasium.vector import VectorEnv
 
 from workbench.data.replay import Replay
-from workbench.data.vectors import Record, Report
+from workbench.data.vectors import PackedVector, Record, Report
 from workbench.envs.wrappers import Values
 from workbench.models.base import each
 from workbench.models.nested import prefixed, under
 
 LONGEST_GAME = 27_000  # steps that a resumed run plays again, which is a whole game of Atari
+OPENING_STEPS, OPENING_TRIES = 200, 3  # of each environment's first game, by which a changed task is told
 
 
 class Collector:
@@ -33,6 +34,7 @@ class Collector:
         self.state = each(model.first_state(replay.streams), torch.Tensor.detach)
         self.actions = torch.zeros(replay.streams, model.actions.width)
         self.statistics = [statistics] * self.count  # of each environment's wrappers
+        self.openings: list[tuple[Record, list[np.ndarray]]] = [(Record(), [])] * self.count
         self._acting = np.zeros((self.count, self.players), bool)
         self.start_afresh()
 
@@ -51,6 +53,7 @@ class Collector:
         if len(self.histories[row]) <= LONGEST_GAME:
             self.histories[row].append(self._actions()[row].copy())
         self._enter(row, steps, reports[row])
+        self._extend_opening(row)
         acted = int((steps["present"][row] & ~steps["is_first"][row]).sum())
         self.steps, self.turn = self.steps + bool(acted), (row + 1) % self.count
         if not self.turn:
@@ -76,12 +79,30 @@ class Collector:
             with self._afresh_on_error():
                 self._results = self._results or self._step()
 
+    def task_has_changed(self, opens_only_once: Callable[[], bool]) -> bool:
+        """Catch up with a loaded run now. If that fails, do its first games go another way, and the same each time?
+
+        Those began from a seed, so even an environment with randomness of its own may repeat them. One that never
+        repeats a game, or is a robot or a user's vector, counts as unchanged.
+        """
+        if isinstance(self.vector, PackedVector) or not all(actions for _, actions in self.openings):
+            return False
+        if opens_only_once() or self.records[0].seed is None:
+            return False
+        self._started = self._repeat_games()
+        if self._started:
+            return False
+        self._results, tries = None, set()
+        for _ in range(OPENING_TRIES):
+            tries.add(tuple(report.record.checksum for report in self._reset(options={"games": self.openings})[1]))
+            if len(tries) > 1 or tries == {tuple(record.checksum for record, _ in self.openings)}:
+                return False
+        return True
+
     def state_dict(self) -> dict[str, Any]:
-        games = [{name: x for name, x in record._asdict().items() if name != "statistics"} for record in self.records]
-        state = {"turn": self.turn, "chosen": self.chosen, "games": games, "actions": self.actions}
-        for row, (record, history) in enumerate(zip(self.records, self.histories, strict=True)):
-            state |= prefixed(f"statistics/{row}", record.statistics) | {f"game/{row}": np.array(history, np.float32)}
-        return state | prefixed("state", self.state)
+        state = {"turn": self.turn, "chosen": self.chosen, "actions": self.actions} | prefixed("state", self.state)
+        state |= _games_state(list(zip(self.records, self.histories, strict=True)))
+        return state | prefixed("openings", _games_state(self.openings))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The environments catch up when they are first stepped."""
@@ -90,9 +111,23 @@ class Collector:
             raise ValueError(f"The saved states {list(saved)} do not fit the model's. Pass parts like the saved ones.")
         self.state = {name: saved[name].to(self.replay.device) for name in self.state}
         self.turn, self.chosen, self.actions = state["turn"], state["chosen"], state["actions"]
-        for row, game in enumerate(state["games"]):
-            self.records[row] = Record(statistics=arrays(under(f"statistics/{row}", state)), **game)
-            self.histories[row] = list(state[f"game/{row}"].numpy().reshape(-1, *self._actions().shape[1:]))
+        self.records, self.histories = map(list, zip(*self._games_of(state), strict=True))
+        self.openings = self._games_of(under("openings", state)) or self.openings
+
+    def _games_of(self, state: Mapping[str, Any]) -> list[tuple[Record, list[np.ndarray]]]:
+        return [
+            (
+                Record(statistics=arrays(under(f"statistics/{row}", state)), **game),
+                list(state[f"game/{row}"].numpy().reshape(-1, *self._actions().shape[1:])),
+            )
+            for row, game in enumerate(state.get("games", ()))
+        ]
+
+    def _extend_opening(self, row: int) -> None:
+        (opening, actions), record, history = self.openings[row], self.records[row], self.histories[row]
+        goes_on = opening.in_episode and opening.seed == record.seed
+        if (goes_on or self.steps < self.count) and len(actions) + 1 == len(history) <= OPENING_STEPS:
+            self.openings[row] = record, list(history)
 
     @contextlib.contextmanager
     def _afresh_on_error(self) -> Iterator[None]:
@@ -149,7 +184,7 @@ class Collector:
             self.histories[row] = []
 
     def _catch_up(self) -> None:
-        self._started = max(map(len, self.histories)) <= LONGEST_GAME and self._repeat_games()
+        self._started = self._repeat_games()
         if not self._started:
             self.start_afresh()
             warnings.warn(
@@ -161,6 +196,8 @@ class Collector:
 
     def _repeat_games(self) -> bool:
         """Says whether they went the same way. A round under way is played again from its start."""
+        if max(map(len, self.histories)) > LONGEST_GAME:
+            return False
         games = [
             (record._replace(in_episode=True), history[:-1]) if row < self.turn else (record, history)
             for row, (record, history) in enumerate(zip(self.records, self.histories, strict=True))
@@ -172,6 +209,14 @@ class Collector:
             reports = [*self._results[1][: self.turn], *reports[self.turn :]]
         pairs = zip(self.records, (report.record for report in reports), strict=True)
         return all((old.checksum, old.in_episode) == (new.checksum, new.in_episode) for old, new in pairs)
+
+
+def _games_state(games: list[tuple[Record, list[np.ndarray]]]) -> dict[str, Any]:
+    state: dict[str, Any] = {"games": []}
+    for row, (record, actions) in enumerate(games):
+        state["games"].append({name: x for name, x in record._asdict().items() if name != "statistics"})
+        state |= prefixed(f"statistics/{row}", record.statistics) | {f"game/{row}": np.array(actions, np.float32)}
+    return state
 
 
 def arrays(tensors: Mapping[str, torch.Tensor]) -> Values:

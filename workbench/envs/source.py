@@ -47,6 +47,16 @@ class EnvSource:
         game = self._make()
         return Visit(self, game, statistics, interrupt_training if game in self.training else None)
 
+    def opens_only_once(self) -> bool:
+        """Whether there is only the one environment, which may be a robot."""
+        try:
+            if len(self.training) == 1 and (game := self._make()) not in self.training:
+                game.env.close()
+                return False
+        except Exception:  # a second one cannot be made
+            return True
+        return len(self.training) == 1
+
     def close(self) -> None:
         self.borrower = None
         with contextlib.ExitStack() as closing:  # all of them, even if one fails

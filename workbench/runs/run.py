@@ -33,7 +33,6 @@ class Run:
         self.folder: RunFolder | None = None
         self.call: dict[str, Any] | None = None  # the "preset", and the names of the settings "given" beside it
         self.changes: list[dict[str, Any]] = []  # to the settings or the environment, as the run was loaded again
-        self.task: dict[str, Any] | None = None  # the fingerprint of an environment that a function makes
         self.began_from: str | None = None  # what `init` took
         self.kept: dict[int, bytes | None] = {}  # snapshots by update; None once `home` holds one
         self._copies: dict[Path, RunFolder] = {}
@@ -45,7 +44,7 @@ class Run:
         """The same history for another trainer, with no folder to save to."""
         run = Run(trainer, self.env, self.spaces)
         run.home, run.call, run.began_from = self.home, self.call, self.began_from
-        run.changes, run.kept, run.task = list(self.changes), dict(self.kept), self.task
+        run.changes, run.kept = list(self.changes), dict(self.kept)
         return run
 
     def take_over(self, folder: RunFolder) -> None:
@@ -134,7 +133,6 @@ class Run:
             "versions": {name: _version(name) for name in PACKAGES},
             **self.describe(),
             "call": self.call,
-            "task": self.task,
             "changes": self.changes,
             "init": self.began_from,
             "frozen": [name for name, weight in trainer.model.named_parameters() if not weight.requires_grad],
@@ -172,7 +170,6 @@ class Run:
         for name in index.get("frozen", ()):
             trainer.model.get_parameter(name).requires_grad_(False)
         trainer.rows = folder.read_rows(salvage or not replay)
-        self.task = index.get("task")
         self.kept, self.began_from, self.changes = _kept_in(folder), index.get("init"), list(index["changes"])
 
 
