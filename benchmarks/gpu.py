@@ -19,7 +19,7 @@ import workbench as wb
 from workbench import views
 
 ROOT, FRESH_SEED = Path(__file__).parents[1], 1000
-RUNS = {"quick": "CartPole-v1", "grid": "ALE/Pong-v5", "paper": "ALE/Pong-v5", "atari100k": "ALE/Boxing-v5"}
+RUNS = {"quick": "CartPole-v1", "grid": "ALE/Pong-v5", "tiles": "ALE/Pong-v5", "paper": "ALE/Pong-v5", "atari100k": "ALE/Boxing-v5"}
 
 
 def train(preset, options):
@@ -56,7 +56,7 @@ def ratios(output):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
-    parser.add_argument("--seconds", type=float, default=60, help="for each of quick, grid and paper")
+    parser.add_argument("--seconds", type=float, default=60, help="for each preset but the last")
     parser.add_argument("--steps", type=int, default=100_000, help="of Atari 100k")
     parser.add_argument("--size", default="12m", help="of paper and Atari 100k")
     parser.add_argument("--updates", default="50", help="that are timed beside SheepRL")

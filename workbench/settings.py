@@ -21,7 +21,7 @@ UNSAVED = ("device", "precision", "graphs", "compile", "env_workers", "env_timeo
 WIDTHS = ("deter", "hidden", "stoch", "classes", "depth", "units", "layers")
 # What a saved run's weights, replay and random streams were built for.
 FIXED: tuple[str, ...] = ("seed", "model", "size", *WIDTHS, "bins", "linked_prior", "memory", "image_net", "gain")
-FIXED += ("balance", "reward_gain", "key_kinds", "envs", "replay_size")
+FIXED += ("tile", "balance", "reward_gain", "key_kinds", "envs", "replay_size")
 # Past these, even measuring what an experiment needs would take minutes.
 LIMITS = {"envs": 10_000, "layers": 100, "batch_size": 100_000, "batch_length": 10_000, "horizon": 1000, "tries": 1000}
 # What other libraries call them, for the message that refuses such a name.
@@ -59,6 +59,7 @@ class Settings(pydantic.BaseModel, frozen=True, extra="forbid"):
     linked_prior: bool = _setting(False, "The prior draws each latent given those before it, not by itself.")
     memory: bool = _setting(False, "Adds the losses recall and rew/ahead, and gates that help the state to remember.")
     image_net: ImageNet = _setting("conv", 'The image encoder and decoder: "conv" as in the paper, "lines" or "dense".')
+    tile: Count | None = _setting(None, "The side of the tile model's tiles, in pixels. None makes about 16 each way.")
     gain: Positive | None = _setting(None, "Standardises observations and weights their reconstruction loss.")
     balance: bool = _setting(False, "With gain, weights a key by the root of its size, and standardises one-hots.")
     reward_gain: Positive | None = _setting(None, "Standardises rewards and values, and weights rew and con.")
@@ -68,6 +69,7 @@ class Settings(pydantic.BaseModel, frozen=True, extra="forbid"):
     # Data.
     envs: Count = _setting(1, "Environments to collect from. Their actions are chosen in one batch.")
     explorer_share: Annotated[Share, Field(lt=1)] = _setting(0.0, "The share of those that always play at random.")
+    lapse_share: Annotated[Share, Field(lt=1)] = _setting(0.0, "The share in which the agent plays with lapses.")
     prefill: Index = _setting(1024, "Steps in replay before the first update.")
     train_ratio: Positive = _setting(32.0, "Replayed steps for each collected step.")
     batch_size: Count = _setting(16, "Sequences in a batch.")
@@ -140,6 +142,11 @@ class Settings(pydantic.BaseModel, frozen=True, extra="forbid"):
     def explorers(self) -> int:
         """How many of the environments play at random."""
         return int(self.explorer_share * self.envs)
+
+    @property
+    def lapsing(self) -> int:
+        """How many environments before those have the agent play with lapses. The first never does."""
+        return min(int(self.lapse_share * self.envs), self.envs - self.explorers - 1)
 
     def replace(self, changes: Mapping[str, Any]) -> Self:
         """A checked copy with `changes`. `muon_lr` follows a new `lr`, unless it is given too."""

@@ -138,6 +138,19 @@ def test_the_grid_model_is_captured():
     np.testing.assert_allclose(losses(graph), losses(eager), rtol=2e-2, atol=1e-3)
 
 
+@pytest.mark.parametrize("precision", ["float32", "auto"])
+def test_the_tile_model_is_captured_and_dreams(precision):
+    settings = dict(device="cuda", precision=precision, envs=8, prefill=256, lr=1e-5, log_every=1)
+    graph, eager = (wb.Experiment("pong", "tiles", graphs=graphs, **settings) for graphs in (True, False))
+    for exp in graph, eager:
+        exp.train(updates=8, progress=False)
+    assert captured(graph)
+    np.testing.assert_allclose(losses(graph), losses(eager), rtol=5e-2, atol=1e-2)
+    episode = graph.record(30)
+    assert np.abs(graph.reconstruct(episode) - episode.observations.astype(float)).mean() < 1
+    assert graph.imagine(episode, steps=3).observations.shape == (4, 64, 64, 3)
+
+
 def test_compiled_and_captured():
     exp = trained(updates=8, device="cuda", compile=True)
     assert captured(exp) and np.isfinite(losses(exp)).all()

@@ -58,9 +58,10 @@ class Collector:
         self.steps, self.turn = self.steps + bool(acted), (row + 1) % self.count
         if not self.turn:
             self.chosen, self._results = False, None
-        game = reports[row].metrics
-        if game and row >= self.count - self.replay.model.settings.explorers:
-            game = {f"explorer/{name}": game[name] for name in ("score", "length")}
+        game, settings = reports[row].metrics, self.replay.model.settings
+        if game and row >= self.count - settings.explorers - settings.lapsing:
+            kind = "explorer" if row >= self.count - settings.explorers else "lapsing"
+            game = {f"{kind}/{name}": game[name] for name in ("score", "length")}
         return acted, game
 
     def choose(self) -> None:

@@ -17,7 +17,7 @@ from workbench.models.observations import Observations, Packed
 GIB = 2**30
 DEFAULT_BYTES, DEFAULT_STEPS = 4 * GIB, 5_000_000  # without `replay_size`, whichever is reached first
 RECENT_STEPS = 2**15  # in which `ending_share` looks for terminal steps
-
+CANDIDATES = 16  # for each step that is drawn by priority
 
 Ratio = Callable[[np.ndarray, np.ndarray], np.ndarray]
 Slots = tuple[Any, Any]  # an index into the arrays: (streams, positions)
@@ -48,7 +48,8 @@ class Replay:
         states = self.state_fields(model.first_state(1), axes=1)
         self.states = list(states)
         self.rewritten = [*states, "is_last"]  # the fields that can change after a step is added
-        fields = step_fields(model.observations, model.actions) | {k: (x.shape[1:], x.dtype) for k, x in states.items()}
+        fields = step_fields(model.observations, model.actions) | model.replay_fields
+        fields |= {k: (x.shape[1:], x.dtype) for k, x in states.items()}
         step_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in fields.values())
         doubled = sum(4 * key.shape[0] for key in model.observations.vectors if key.dtype == np.float64)
         steps = size or min(DEFAULT_STEPS, DEFAULT_BYTES // (step_bytes - doubled))  # as in runs of every format
@@ -108,6 +109,8 @@ class Replay:
             self.expect_masks()
         if step["is_first"] and self.added[stream]:  # an episode that was cut short counts as truncated
             self._write((stream, (self.added[stream] - 1) % self.capacity), {"is_last": True})
+        before = stream, (self.added[stream] - 1) % self.capacity
+        step = self.model.compress(step, {name: self.arrays[name][before] for name in self.model.replay_fields})
         self._write((stream, self.added[stream] % self.capacity), {name: step.get(name, 0) for name in self.arrays})
         self.added[stream] += 1
 
@@ -127,6 +130,10 @@ class Replay:
                 self._write(newest, {"is_last": True})
         for stream, steps, digest in episodes:
             self.recorded[digest] = stream, int(self.added[stream])
+            if self.model.replay_fields:  # which are made a step at a time
+                for at in range(len(steps["reward"])):
+                    self.add(stream, {name: values[at] for name, values in steps.items()})
+                continue
             positions = (self.added[stream] + np.arange(len(steps["reward"]))) % self.capacity
             self._write((stream, positions), {name: steps.get(name, 0) for name in self.arrays})
             self.added[stream] += len(positions)
@@ -157,6 +164,12 @@ class Replay:
 
     def observations(self, slots: Slots) -> Packed:
         return Packed({name: self._read(f"obs/{name}", slots) for name in self.model.observations.shapes})
+
+    def spread(self, count: int) -> Packed:
+        """About that many observations, from all over."""
+        streams, positions = self.slots(self.oldest, self.added)
+        spread = slice(None, None, max(1, len(streams) // count))
+        return self.observations((streams[spread], positions[spread]))
 
     def masks(self, slots: Slots) -> Tensor | None:
         return self._read("mask", slots) if self.has_masks else None
@@ -200,6 +213,23 @@ class Replay:
             blind &= (self.arrays["is_first"][slots] & blind).cumsum(1) == 0  # nobody can foresee a new episode
             batch = batch._replace(blind=self._sent(blind))
         return Drawn(batch, slots, self.clock)
+
+    def prioritised(self, size: int, length: int, priority: Callable[[Slots], np.ndarray]) -> Drawn:
+        """Steps drawn by their `priority` among some uniform ones, each as the last of a sequence.
+
+        In place of what came before its episode, a sequence repeats the first step. The batch's `start` has the states
+        that are stored with the drawn steps, and its `weight` undoes the priority.
+        """
+        streams, steps = self._uniform(CANDIDATES * size, 1, self.oldest + (self.added - self.oldest > 1))
+        odds = priority((streams, steps % self.capacity)).astype(float)
+        chosen = self.random.choice(len(odds), size, p=odds / odds.sum())
+        streams, steps = streams[chosen, None], steps[chosen, None] + np.arange(1 - length, 1)
+        steps = np.maximum(steps, self.oldest[streams])
+        first = np.where(self.arrays["is_first"][streams, steps % self.capacity], steps, 0).max(1, keepdims=True)
+        slots = streams, np.maximum(steps, first) % self.capacity
+        batch = self._steps(slots, self.observations(slots), self.stored_states((streams[:, 0], slots[1][:, -1])))
+        weight = self._sent((odds.mean() / odds[chosen, None]).astype(np.float32))
+        return Drawn(batch._replace(weight=weight), (streams, slots[1][:, -1:]), self.clock)
 
     def recent(self, size: int, length: int, among: int) -> tuple[Batch, State]:
         """Sequences from the latest `among` steps, without observations, and the states that are stored with them."""

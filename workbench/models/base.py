@@ -65,6 +65,7 @@ class Rate(NamedTuple):
 
     share: float = 1.0  # of the learning rate
     muon_share: float = 0.0  # of `muon_lr`. At 0, the weight is left to LaProp
+    decay: float = 0.0  # the share of itself, times Muon's rate, that a matrix loses in an update
 
 
 class Deferred(collections.UserDict):
@@ -110,6 +111,7 @@ class Model(nn.Module):
         super().__init__()
         self.observations, self.actions, self.settings = observations, actions, settings
         self.encoder: Any = FlatEncoder(observations, settings.gain)
+        self.replay_fields: dict[str, Any] = {}  # the shape and dtype of each field that `compress` changes
         self.own: tuple[str, ...] = ("model",)  # the parts that are the user's
         self.register_buffer("_anchor", torch.zeros(()), persistent=False)
 
@@ -186,6 +188,13 @@ class Model(nn.Module):
 
     def make_room_for(self, weights: Mapping[str, Tensor]) -> None:
         """Add any module that these saved `weights` have, and that is made only when it is first needed."""
+
+    def compress(self, step: Mapping[str, Any], before: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A step as replay keeps it, if the model has `replay_fields`. `before` has those of the stream's last step."""
+        return step
+
+    def decompress(self, packed: Packed) -> Packed:
+        return packed
 
     def to_replay(self, state: State) -> State:
         """A smaller form of the state for replay to keep."""

@@ -13,9 +13,10 @@ from workbench.models.grid import Grid
 from workbench.models.observations import Observations
 from workbench.models.parts import PARTS
 from workbench.models.rng import as_global
+from workbench.models.tiles import Tiles
 from workbench.settings import SYNONYMS, Settings
 
-MODELS: dict[str, type[Model]] = {"rssm": Agent, "grid": Grid}
+MODELS: dict[str, type[Model]] = {"rssm": Agent, "grid": Grid, "tiles": Tiles}
 PRESETS = {preset: model for model in MODELS.values() for preset in model.presets}  # the model that brings each
 OWN = "own"  # the setting `model` of a run with a model of the user's
 

@@ -19,7 +19,7 @@ def keep_calibrated(model: Model, replay: Replay, batch: Packed, updates: int) -
     """Call it before each update. It keeps no state but the scales, so a resumed run does the same."""
     scales = [module for module in model.encoder.modules() if isinstance(module, Scale)]
     if not updates:
-        sample = _sample(replay)
+        sample = replay.spread(SAMPLE_STEPS)
         for scale in model.modules():
             if isinstance(scale, Scale):
                 scale.calibrate(sample[scale.name])
@@ -29,13 +29,7 @@ def keep_calibrated(model: Model, replay: Replay, batch: Packed, updates: int) -
     limit = SHARED_LIMIT if len(scales) > 1 and updates % SHARED_EVERY == 0 else LIMIT
     steps = {name: values.flatten(0, 1) for name, values in batch.items()}
     if names := [s.name for s in scales if not s.classes and s.outgrown(steps[s.name], limit)]:
-        sample = _sample(replay)
+        sample = replay.spread(SAMPLE_STEPS)
         for scale in model.modules():
             if isinstance(scale, Scale) and scale.name in names:
                 scale.calibrate(torch.cat([sample[scale.name], steps[scale.name]]), GROWTH)
-
-
-def _sample(replay: Replay) -> Packed:
-    streams, positions = replay.slots(replay.oldest, replay.added)
-    spread = slice(None, None, max(1, len(streams) // SAMPLE_STEPS))
-    return replay.observations((streams[spread], positions[spread]))

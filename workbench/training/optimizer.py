@@ -50,7 +50,8 @@ class Optimizer:
             gradient, rate = (gradients[name] * shrink).nan_to_num_(), rates[name]
             if muon and rate.muon_share:
                 nesterov = gradient.lerp(self.means[name].lerp_(gradient, to_mean), BETA_MEAN)
-                weight.addcmul_(orthogonal(nesterov), lr, value=-muon * rate.muon_share * rate.share)
+                step = orthogonal(nesterov).add_(weight, alpha=rate.decay)
+                weight.addcmul_(step, lr, value=-muon * rate.muon_share * rate.share)
                 continue
             square = self.squares[name].lerp_(gradient * gradient, to_square)
             mean = self.means[name].lerp_(gradient / (square / square_bias).sqrt_().add_(EPSILON), to_mean)

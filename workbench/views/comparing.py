@@ -59,7 +59,7 @@ def usual_variance(exp: Experiment, name: str, values: np.ndarray) -> float:
             return float((scale.deviation.double().square() * (scale.deviation != 1)).mean())
     if (replay := exp.trainer.replay).added.sum() > len(replay.added):
         ends = np.minimum(replay.added, replay.oldest + max(2, SAMPLE_STEPS // replay.streams))
-        values = replay.arrays[f"obs/{name}"][replay.slots(replay.oldest, ends)]
+        values = exp.agent.decompress(replay.observations(replay.slots(replay.oldest, ends)))[name].numpy(force=True)
     return float(values.var(0, dtype=float).mean())
 
 

@@ -1,0 +1,208 @@
+"""A world model of images as tiles, with a model-free agent. It is not DreamerV3 (docs/tiles.md)."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.models.actions import Actions
+from workbench.models.base import Batch, Losses, Model, Rate, State, Terms
+from workbench.models.observations import Observations, Packed
+from workbench.models.presets import widths
+from workbench.models.tiles.agent import Player, agent_losses, notice
+from workbench.models.tiles.dictionary import Dictionary
+from workbench.models.tiles.losses import WINDOW, world_losses
+from workbench.models.tiles.scene import Scene
+from workbench.models.tiles.world import PAST, World, advanced
+from workbench.settings import Settings
+
+PRESET = dict(
+    model="tiles",
+    size="tiles",
+    envs=32,
+    explorer_share=0.125,
+    lapse_share=0.375,
+    prefill=4096,
+    replay_size=400_000,
+    train_ratio=16.0,
+    batch_size=64,
+    batch_length=8,
+    discount=0.98,
+    return_lambda=0.9,
+    entropy=0.03,
+    lr=3e-3,
+    muon_lr=0.02,
+    warmup=20,
+    lr_decay=4000,
+    actor_lr_share=0.5,
+    slow_rate=0.02,
+    log_every=50,
+)
+MOST_ENTRIES, MOST_CELLS = 2**14, 2**14
+WEIGHT_DECAY = 0.02
+AVERAGED_SHARE = 0.05  # of the updates so far, over which the dream's weights are a moving average
+UNSEEN, LEAST, MOST = 2.0, 0.1, 5.0  # the priority of a new frame, and the bounds of the others', in nats
+
+
+class Tiles(Model):
+    """Its features are the last two frames' tiles, the last action, the reward, and the chance of an ending."""
+
+    presets = {"tiles": PRESET}
+    sizes = {"tiles": widths(deter=8, hidden=96, classes=2048, depth=10, units=128, stoch=1, layers=2)}
+    task_statistics = ("scene.reward_sums", "scene.reward_counts")
+    action_weights = ("world.act", "average.act", "player.act", "player.head", "slow.act", "slow.head")
+    updates: Tensor
+
+    def __init__(self, observations: Observations, actions: Actions, settings: Settings, **parts: Any) -> None:
+        super().__init__(observations, actions, settings)
+        _check(observations, settings, parts)
+        self.encoder = Dictionary(observations.images[0], settings.tile, settings.classes)
+        if self.encoder.width > MOST_CELLS:
+            raise ValueError(f"That makes {self.encoder.width:,} tiles a frame, and the limit is {MOST_CELLS:,}. Raise tile.")
+        self.scene, self.world = Scene(self.encoder), World(self.encoder, actions.width, settings)
+        self.average = copy.deepcopy(self.world).requires_grad_(False)
+        self.register_buffer("updates", torch.zeros((), dtype=torch.int64))
+        self.replay_fields = {f"obs/{self.encoder.name}": ((self.encoder.width,), np.int16)}
+        self.has_agent = all(discrete for discrete, _ in actions.components)
+        if self.has_agent:
+            self.player = Player(self.encoder, actions.components, settings)
+            self.slow = copy.deepcopy(self.player).requires_grad_(False)
+
+    def describe(self) -> str:
+        agent = "a model-free agent" if self.has_agent else "no agent, as the actions are not discrete"
+        return "{}×{} tiles (not DreamerV3) and {}".format(*self.encoder.grid, agent)
+
+    def require(self, *methods: str) -> None:
+        if not all(hasattr(self, method) for method in methods):
+            raise ValueError(
+                "With actions that are not discrete, the tile model has no agent. Give actions of your own or "
+                "policy='random', or train with preset='grid'."
+            )
+
+    # Watching and dreaming.
+
+    def initial(self, rows: int) -> State:
+        cells, zeros = self.encoder.width, self._anchor.new_zeros
+        past = {"tiles": zeros(rows, PAST, cells).long() - 1, "ages": zeros(rows, cells).long()}
+        return past | {"actions": zeros(rows, PAST - 1, self.actions.width), "reward": zeros(rows), "ending": zeros(rows)}
+
+    def observe(self, state: State, action: Tensor, tokens: Tensor) -> tuple[State, Terms]:
+        """The reward and the ending are those that it expected before it saw the frame."""
+        real, before = state["tiles"][:, 0, 0] >= 0, state | {"tiles": state["tiles"].clamp(min=0)}
+        context = self.average.context(self.encoder, self.scene, before, action, keys=False)
+        outcome = {"reward": context.rewards.softmax(-1) @ self.scene.rewards, "ending": context.ending.sigmoid()}
+        return advanced(state, action, tokens.long()) | {name: x * real for name, x in outcome.items()}, {}
+
+    def imagine(self, state: State, action: Tensor) -> State:
+        return self.average.dream(self.encoder, self.scene, state, action)
+
+    def features(self, state: State) -> Tensor:
+        outcome = torch.stack([state["reward"], state["ending"]], 1)
+        return torch.cat([state["tiles"][:, -1], state["tiles"][:, -2], state["actions"][:, -1], outcome], 1)
+
+    def predict_observation(self, features: Tensor) -> Any:
+        return self.observations.unpack({self.encoder.name: self.encoder.draw(features[..., : self.encoder.width])})
+
+    def predict_reward(self, features: Tensor) -> Tensor:
+        return features[..., -2]
+
+    def predict_continue(self, features: Tensor) -> Tensor:
+        return 1 - features[..., -1]
+
+    # The agent. Without one, these properties are missing.
+
+    @property
+    def policy(self) -> Any:
+        widths = self.slow.widths
+        return lambda x: [torch.distributions.Categorical(logits=one) for one in self._play(x)[1].split(widths, -1)]
+
+    @property
+    def predict_value(self) -> Any:
+        slow = self.slow
+        return lambda features: self._play(features, slow)[0] * self.scene.reward_unit
+
+    def act(self, state: State, action: Tensor, packed: Packed, is_first: Tensor, mask: Any = None) -> tuple[State, Tensor]:
+        """Training acts with the latest weights, whose changes explore. Everything else takes their slow average."""
+        past = state["tiles"].where(~is_first.to(self.device)[:, None, None], -1)
+        action = action.to(self.device) * ~is_first.to(self.device)[:, None]
+        features = self.features(state := advanced(state | {"tiles": past}, action, self.encoder(packed).long()))
+        if not self.has_agent:
+            return state, self.choices(features, mask).sample()
+        return state, self.player.policy(self._play(features, self.player)[1], mask).sample()
+
+    def _play(self, features: Tensor, player: Player | None = None) -> tuple[Tensor, Tensor]:
+        now, before, action, _ = features.flatten(0, -2).split([self.encoder.width] * 2 + [self.actions.width, 2], 1)
+        value, logits = (player or self.slow)(notice(self.encoder, self.scene, now.long(), before.long()), action)
+        return value.view(features.shape[:-1]), logits.view(*features.shape[:-1], -1)
+
+    # Replay, which holds tiles, and for each step how badly it was last predicted.
+
+    def compress(self, step: Mapping[str, Any], before: Mapping[str, Any]) -> Mapping[str, Any]:
+        (field,) = self.replay_fields
+        if step[field].ndim == 1:
+            return step
+        frame, tiles = (torch.as_tensor(x[field], device=self.device) for x in (step, before))
+        self.scene.count(float(step["reward"]))
+        return {**step, field: self.encoder.learn(frame.byte(), tiles.long()).numpy(force=True)}
+
+    def decompress(self, packed: Packed) -> Packed:
+        return Packed({name: self.encoder.draw(tiles) for name, tiles in packed.items()})
+
+    def to_replay(self, state: State) -> State:
+        zeros = self._anchor.new_zeros(len(next(iter(state.values()))))
+        return {"surprise": state.get("surprise", zeros), "worst_cell": state.get("worst_cell", zeros).short()}
+
+    # Learning.
+
+    def sample(self, replay: Any) -> Any:
+        """Uniform sequences for the agent, and as their `extra` the world's steps, drawn by their last loss."""
+
+        def priority(slots: Any) -> np.ndarray:
+            surprise = replay.arrays["state/surprise"][slots]
+            return np.where(surprise > 0, surprise.clip(LEAST, MOST), UNSEEN)
+
+        sequences = replay.sample(self.settings.batch_size, self.settings.batch_length).batch
+        drawn = replay.prioritised(self.settings.batch_size, WINDOW, priority)
+        return drawn._replace(batch=sequences._replace(extra=drawn.batch))
+
+    def calibrate(self, replay: Any, batch: Batch, first: bool) -> None:
+        """Ever more seldom, since the networks read a frame by how it differs from the usual one."""
+        if first or (updates := int(self.updates)) & (updates - 1) == 0:
+            self.scene.fit(self.encoder, replay.spread(1000)[self.encoder.name].long(), first=not self.updates)
+
+    def losses(self, batch: Batch) -> Losses:
+        losses = Losses({}, {name: value[:, None] for name, value in batch.extra.start.items()})
+        if self.loss_scale("world") or not self.has_agent:
+            losses = world_losses(self.world, self.encoder, self.scene, batch.extra)
+        if not self.has_agent:
+            return losses
+        terms, metrics = agent_losses((self.player, self.slow), self.encoder, self.scene, batch, self.settings)
+        return losses._replace(terms=losses.terms | terms, metrics=losses.metrics | metrics)
+
+    def rates(self) -> dict[str, Rate]:
+        return {
+            name: Rate(self.settings.actor_lr_share if name.startswith("player") else 1, rate.muon_share, WEIGHT_DECAY)
+            for name, rate in super().rates().items()
+        }
+
+    def after_update(self, applied: Tensor) -> None:
+        self.updates += applied
+        pairs: list[Any] = [(self.average, self.world, 1 / (1 + AVERAGED_SHARE * self.updates))]
+        for slow, fast, rate in pairs + ([(self.slow, self.player, self.settings.slow_rate)] if self.has_agent else []):
+            share = applied * rate
+            for old, new in zip(slow.parameters(), fast.parameters(), strict=True):
+                old.lerp_(new, share)
+
+
+def _check(observations: Observations, settings: Settings, parts: Mapping[str, Any]) -> None:
+    if len(observations.keys) > 1 or not observations.images:
+        keys = ", ".join(f"{key.name!r} ({key.kind})" for key in observations.keys)
+        fix = "preset='grid', or leave keys out with key_kinds" if observations.images else "preset='quick', or pixels=True"
+        raise ValueError(f"The tile model takes one image, and this observation has {keys}. Use {fix}.")
+    if parts:
+        raise ValueError(f"The tile model has no place for {', '.join(parts)}. Use preset='grid' or 'quick' for that.")
+    if settings.classes > MOST_ENTRIES or settings.batch_length < 3 or not settings.entropy:
+        raise ValueError(f"The tile model needs classes up to {MOST_ENTRIES:,}, batch_length from 3 and entropy above 0.")

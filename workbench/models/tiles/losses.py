@@ -1,0 +1,93 @@
+"""How the tile model's world learns: from a spoilt past, and in the cells where something happens."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from workbench.models import rng
+from workbench.models.base import Batch, Losses, State
+from workbench.models.tiles.dictionary import Dictionary
+from workbench.models.tiles.scene import SIMILAR, Scene, reward_class
+from workbench.models.tiles.world import OLDEST, PAST, World
+
+WINDOW = OLDEST + 2  # steps that it takes to know the ages before the last one
+CELLS = 6  # of each kind, changing and not, for each frame of a batch
+NEAR, FAR, WORST = 1.0, 0.15, 8.0  # the odds that a cell is drawn: near a change, elsewhere, and if it was the worst
+STRAY, BLURRED, ERASED = 0.004, 0.05, 0.003  # the chances of each way to spoil a tile
+SPONTANEOUS_RATE = 0.002
+
+
+def world_losses(world: World, dictionary: Dictionary, scene: Scene, batch: Batch) -> Losses:
+    """Of the last step of each sequence, given the `WINDOW` steps up to it."""
+    tiles, real = batch.observation[dictionary.name], ~batch.is_first[:, -1]
+    true, following, reward = past_of(tiles[:, :-1], batch), tiles[:, -1].long(), batch.reward[:, -1]
+    state = spoilt(true, scene, world.near_change(true["ages"]))
+    now = state["tiles"][:, -1]
+    changes, near = following != now, world.near_change(state["ages"]) | (now != scene.usual)
+
+    worst = torch.arange(now.shape[1], device=now.device) == batch.start["worst_cell"][:, None] - 1
+    odds, boost = torch.where(near, NEAR, FAR), real[:, None] * torch.where(worst, WORST, 1)
+    count = CELLS * len(now)
+    (changing, of_changing), (staying, of_staying) = (_spread(x * boost, count) for x in (changes, ~changes * odds))
+    drawn = torch.cat([changing, staying])
+    rows, cells = drawn // now.shape[1], drawn % now.shape[1]
+    counts = torch.cat([(of_changing > 0).expand(count), (of_staying > 0).expand(count)])
+
+    context = world.context(dictionary, scene, state, batch.action[:, -1])
+    hidden = world.hidden(context, state, world.framed(state, following), reward.sign(), rows, cells)
+    # Changes are drawn more often than they happen. Adding that ratio here leaves the network with the true odds.
+    ratio = (of_staying.clamp(min=1) / of_changing.clamp(min=1) / odds.take(drawn)).log()
+    logits = world.change(hidden)[:, 0].float() + ratio
+    whether = counts * F.binary_cross_entropy_with_logits(logits, changes.take(drawn).float(), reduction="none")
+    own = state["tiles"][rows[:count], :, cells[:count]]
+    logits = world.choices(context, hidden[:count], own, scene.usual[cells[:count]], dictionary.size)
+    which = counts[:count] * F.cross_entropy(logits, following.take(changing), reduction="none")
+    paid = real * F.cross_entropy(context.rewards, reward_class(reward), reduction="none")
+    ended = real * F.binary_cross_entropy_with_logits(context.ending, batch.is_terminal[:, -1].float(), reduction="none")
+
+    errors = (whether + F.pad(which, (0, count))).detach() * (state["tiles"] == true["tiles"]).all(1).take(drawn)
+    surprise, place = torch.zeros_like(odds).flatten().scatter_reduce(0, drawn, errors, "amax").view_as(odds).max(1)
+    stored = {"surprise": surprise + (paid + ended).detach() + 1e-3, "worst_cell": place + 1}
+    assert batch.weight is not None
+    terms = {"change": 2 * whether, "tile": which, "rew": paid * batch.weight[:, 0], "con": ended * batch.weight[:, 0]}
+    spontaneous = scene.spontaneous.lerp((changes & ~near).float().mean(0), SPONTANEOUS_RATE)
+    return Losses(
+        {f"world/{name}": term for name, term in terms.items()},
+        {name: value[:, None] for name, value in stored.items()},
+        {"entries": dictionary.size.float()},
+        {"scene.spontaneous": spontaneous},
+    )
+
+
+def past_of(tiles: Tensor, batch: Batch) -> State:
+    """The state after the (rows, OLDEST + 1, cells) `tiles`, which are all steps of the batch but the last."""
+    changed = (tiles[:, 1:] != tiles[:, :-1]) | batch.is_first[:, 1:-1, None]
+    recency = torch.arange(1, OLDEST + 1, dtype=torch.uint8, device=tiles.device)[:, None]
+    ages = OLDEST - (changed * recency).amax(1).long()
+    return {"tiles": tiles[:, -PAST:].long(), "ages": ages, "actions": batch.action[:, -PAST:-1]}
+
+
+def spoilt(state: State, scene: Scene, near: Tensor) -> State:
+    """With the faults that a dream makes. The target keeps none of them, so the model learns to heal."""
+    tiles, ages = state["tiles"], state["ages"]
+    luck, (stray, source, lasting) = rng.uniform(tiles.shape, tiles.device), rng.uniform((3, *ages.shape), ages.device)
+    moving = (ages < PAST)[:, None] & (tiles != scene.usual)
+    similar = scene.similar.take(tiles * SIMILAR + (luck * (SIMILAR / BLURRED)).long() % SIMILAR)
+    faulty = similar.where(moving & (luck < BLURRED), scene.usual.where(moving & (luck > 1 - ERASED), tiles))
+
+    total = (moving[:, -1] + 1e-4).cumsum(1)  # a stray tile is a copy of one that moves
+    copies = tiles[:, -1].gather(1, torch.searchsorted(total, source * total[:, -1:]))
+    stray, age = stray < STRAY * torch.where(near, 1, FAR), ((OLDEST + 2) ** lasting**2).long() - 1
+    held = stray[:, None] & (torch.arange(PAST - 1, -1, -1, device=ages.device)[:, None] <= age[:, None])
+    faulty = copies[:, None].where(held, faulty)
+
+    older = age.where(stray, ages).clamp(PAST - 1, OLDEST)
+    redone = torch.where(faulty[:, 1] != faulty[:, 0], 1, older) * (faulty[:, 2] == faulty[:, 1])
+    return state | {"tiles": faulty, "ages": ages.where((faulty == tiles).all(1), redone)}
+
+
+def _spread(odds: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`count` flat indices, evenly spread by these `odds`, and the odds' sum."""
+    total = odds.flatten().double().cumsum(0)
+    points = (torch.arange(1, count + 1, device=odds.device) - rng.uniform((), odds.device).double()) / count
+    return torch.searchsorted(total, points * total[-1]).clamp(max=len(total) - 1), total[-1].float()
