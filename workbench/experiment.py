@@ -33,7 +33,7 @@ from workbench.training.devices import choose_device
 from workbench.training.learner import trainable
 from workbench.training.rehearsal import rehearse
 from workbench.training.trainer import Trainer, seeds
-from workbench.using import inference
+from workbench.using import inference, page
 from workbench.using.readonly import ReadOnlyModel
 
 Folder = str | os.PathLike[str]
@@ -45,7 +45,7 @@ class Experiment(ReadOnlyModel):
     Args:
         env: An environment's name, or a function that makes a new environment at each call: Gymnasium's, a
             `VectorEnv`, or a PettingZoo parallel one (docs/teams.md).
-        preset: "quick", "paper", "atari100k" or "dmc_proprio", which are DreamerV3, or "grid" for images.
+        preset: "quick", "paper", "atari100k" or "dmc_proprio", which are DreamerV3, or "grid" or "tiles" for images.
         seed: Decides the first weights, the sampling and the environments' episodes.
         folder: Where the run is saved. If it holds this run already, the experiment carries on with it.
         env_options: For `make_env`, where `env` is a name.
@@ -307,6 +307,15 @@ class Experiment(ReadOnlyModel):
         with self._turns.changing():
             target = None if folder is None else RunFolder(folder)
             self._run.save(target, replay and not compact and not self._is_snapshot, compact)
+
+    def export(self, path: Folder, title: str | None = None) -> Path:
+        """Write a .html file in which anyone plays the tile model's dream, offline."""
+        if (path := Path(path).expanduser()).suffix.lower() != ".html":
+            raise ValueError(f"Cannot export {path.name!r}. End its name with .html.")
+        text = page.page(self, f"A dream of {self.title.removeprefix('Experiment on ')}" if title is None else title)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, "utf-8")
+        return path
 
     def close(self) -> None:
         """Stop training and close the environments. The model can still be looked at and saved."""

@@ -102,6 +102,8 @@ class Model(nn.Module):
     loss_scales: ClassVar[dict[str, float]] = {}  # any other loss counts once
     task_statistics: ClassVar[tuple[str, ...]] = ()  # the buffers that `init=` leaves behind
     action_weights: ClassVar[tuple[str, ...]] = ()  # and the modules that it does if the actions differ
+    patience: ClassVar[int] = 300  # updates after the warm-up, by which the losses should fall and the score rise
+    agent_advice: ClassVar[str] = ""  # for an agent that does not learn, and is not trained in dreams
 
     predict_observation: Callable[[Tensor], Any]
     predict_legal: Callable[[Tensor], Tensor]
@@ -145,6 +147,11 @@ class Model(nn.Module):
     ) -> dict[str, Any]:
         """The values of one of its `presets`, for these spaces."""
         return cls.presets[preset]
+
+    @classmethod
+    def suits(cls, observations: Observations) -> bool:
+        """Whether a menu should offer it."""
+        return True
 
     def describe(self) -> str:
         return type(self).__name__

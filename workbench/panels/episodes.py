@@ -16,7 +16,7 @@ from workbench.experiment import Experiment
 from workbench.panels.base import Panel, column, menu, note, refill, row, slider, warnings
 from workbench.panels.stage import Stage
 from workbench.panels.training import Source, session_of
-from workbench.views.controls import Controls
+from workbench.using.controls import Controls
 from workbench.views.inside import Cell
 from workbench.views.view import View, counted, to_png
 
@@ -131,7 +131,7 @@ class LatentsPanel(EpisodePanel):
 
 
 class CellsPanel(EpisodePanel):
-    """For the grid model: surprise as a heat map. Click a cell to erase or copy what it holds, and see the dream.
+    """For the grid and tile models: surprise as a heat map. Click a cell to erase or copy what it holds, and see the dream.
 
     `edited` is the view of that dream.
     """

@@ -14,7 +14,7 @@ from workbench.panels.session import Worker
 from workbench.panels.stage import Screen, Stage
 from workbench.panels.training import Source, session_of
 from workbench.views import Play
-from workbench.views.controls import Control
+from workbench.using.controls import Control
 from workbench.views.view import MAX_TRACES
 
 TRACED_STEPS = 60
@@ -135,7 +135,6 @@ def _input(control: Control) -> widgets.ValueWidget:
     """Buttons for a choice, and a slider for a number. Each starts where it does least."""
     name, choices, low, high = control
     if not choices:
-        return widgets.FloatSlider((low + high) / 2, min=low, max=high, step=(high - low) / 40, description=name)
-    resting = choices.index("NOOP") if "NOOP" in choices else int(len(choices) == 3)
+        return widgets.FloatSlider(control.resting, min=low, max=high, step=(high - low) / 40, description=name)
     options = {choice: index for index, choice in enumerate(choices)}
-    return widgets.ToggleButtons(options=options, value=resting, description=name, style={"button_width": "auto"})
+    return widgets.ToggleButtons(options=options, value=control.resting, description=name, style={"button_width": "auto"})

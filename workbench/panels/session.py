@@ -184,14 +184,13 @@ class Session(Worker):
 
 
 def presets_for(env: str, options: dict[str, Any]) -> list[str]:
-    """The Model menu, best first: the first preset of each model. All but DreamerV3 need images."""
+    """The Model menu, best first: the first preset of each model that suits the observations."""
     if "preset" in options:
         return [options["preset"]]
-    dreamer, *others = (next(iter(model.presets)) for model in MODELS.values())
     pixels = {"pixels": True} if options.get("pixels") else {}
     with make_env(env, **{**(options.get("env_options") or {}), **pixels}) as made:
-        if not Observations(made.observation_space, options.get("key_kinds") or {}).images:
-            return [dreamer]
+        observations = Observations(made.observation_space, options.get("key_kinds") or {})
+    dreamer, *others = (next(iter(model.presets)) for model in MODELS.values() if model.suits(observations))
     describes_networks = options.keys() & {"model", "size", "image_net", *WIDTHS, *PARTS}
     return [dreamer, *others] if describes_networks else [*others, dreamer]
 

@@ -15,7 +15,6 @@ from workbench.training.trainer import Trainer
 
 EVERY = 100  # updates between two checks by `train`
 LONG_GAME = 1000  # steps of each environment, and twice as many in all
-PATIENCE = 300  # updates after the warm-up, by which a key should be partly learnt and the score have risen
 GAMES, STEPS = 200, 1000  # the most games whose scores are compared, and steps whose rewards are predicted
 SYMLOG_VARIANCE = 0.39  # of a standard normal: the share of `gain` that predicting a vector's mean costs
 
@@ -47,7 +46,7 @@ def advice(trainer: Trainer) -> dict[str, str]:
             f"The actor has stopped exploring (entropy {now['entropy']:.2f}, from {first['entropy']:.2f}) before any "
             f"reward was found; try entropy={10 * settings.entropy or 0.01:g}, a larger prefill, or an extra_reward."
         )
-    patient, seeks_reward = trainer.updates >= settings.warmup + PATIENCE, settings.reward_scale > 0
+    patient, seeks_reward = trainer.updates >= settings.warmup + trainer.model.patience, settings.reward_scale > 0
     if patient and seeks_reward and hasattr(trainer.model, "policy") and (scores := _no_better_than_random(rows)):
         found["score"] = (
             f"The agent is not learning: after {trainer.updates:,} updates it scores {scores[1]:.3g}, no better than "
@@ -87,6 +86,8 @@ def _no_better_than_random(rows: list[dict[str, Any]]) -> tuple[float, float] | 
 def _likeliest_cause(trainer: Trainer, first: dict[str, Any], now: dict[str, float]) -> str:
     if not _has_reward(trainer):
         return "No reward has told good from bad yet; try a larger explorer_share, add_episodes, or an extra_reward."
+    if trainer.model.agent_advice:
+        return trainer.model.agent_advice
     if (share := _predicted_share(trainer)) < 0.2:
         return (
             f"The reward is not predicted: the model foresees {max(share, 0):.0%} of its variance. It may be mostly "

@@ -1,6 +1,7 @@
 """The model's state through an episode, as latents or as cells: where it was surprised, and what an edit does."""
 
 import math
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -15,11 +16,13 @@ from torch import Tensor
 from workbench.checks import Count, Index, checked
 from workbench.data.episode import Episode, take
 from workbench.experiment import Experiment
+from workbench.models.base import State, each
 from workbench.models.distributions import kl
 from workbench.using import inference
 from workbench.views.comparing import Decoded, frames, side_by_side, viewable
 from workbench.views.view import Bars, Chart, View, between, counted
 
+CHUNK = 32  # steps whose cells are all predicted at a time
 UNUSED_NATS = 0.05
 MIN_GAP = 5  # steps between two surprises, and before the first: the start of an episode always surprises
 HEAT_COLOUR = np.array([255, 0, 255])
@@ -113,7 +116,8 @@ def _categoricals(model: Any, seen: Any) -> tuple[Tensor, Tensor, Tensor, _WithL
     """The posterior, the prior, and values whose largest marks the class that each latent had."""
     dynamics = _dynamics(model)
     if hasattr(dynamics, "grid"):  # its latent acts during a step, so that step is taken again
-        before, actions = _leading_to(model, seen)
+        states, actions = _leading_to(model, seen)
+        before = states["cells"]
         _, prior, fits = dynamics.score_classes(before, actions, seen.tokens.unflatten(1, (before.shape[1], -1)))
         posterior = fits.softmax(-1).clamp(min=1e-12)
 
@@ -124,6 +128,7 @@ def _categoricals(model: Any, seen: Any) -> tuple[Tensor, Tensor, Tensor, _WithL
     if not hasattr(dynamics, "latents") or "stoch" not in seen.states:
         raise ValueError(
             f"This view shows categorical latents, which {type(dynamics).__name__} does not offer. "
+            f"{'Use views.cells. ' * hasattr(model, 'cell_grid')}"
             "It needs a method latents(state, tokens) and a state with 'stoch'; see docs/models.md."
         )
 
@@ -138,8 +143,8 @@ def _categoricals(model: Any, seen: Any) -> tuple[Tensor, Tensor, Tensor, _WithL
 class Cells(StateView):
     """`surprise` is the sum of `heat` over the cells."""
 
-    heat: np.ndarray  # (n + 1, rows, columns): the squared distance from each cell's predicted code to the seen one
-    _states: Tensor  # (n + 1, rows, columns, channels)
+    heat: np.ndarray  # (n + 1, rows, columns): -log p of each tile, or in the grid model each code's squared error
+    _states: State
 
     @checked
     def edit(
@@ -153,23 +158,20 @@ class Cells(StateView):
     ) -> Decoded:
         """Change the state of `step` and dream on, under the agent's actions, beside the dream without the change.
 
-        A cell is (row, column). An erased one gets its median state over the episode. Each pair in `copy` adds what
+        A cell is (row, column). An erased one gets its usual state. Each pair in `copy` adds what
         is unusual in the first cell to the second, in order; (None, cell) erases at that point. Neighbours remember
         a thing too, so an edit takes in the cells within `reach`.
         """
-        usual, unedited = self._states.median(0).values, self._states[self.index(step)]
-        edited = unedited.clone()
+        step, moves = self.index(step), list[tuple[int | None, int]]()
         for source, target in [*((None, cell) for cell in erase), *copy]:
             sources = {} if source is None else self._around(source, reach)
-            for offset, place in self._around(target, reach).items():
-                if source is None:
-                    edited[place] = usual[place]
-                elif offset in sources:
-                    edited[place] += (unedited - usual)[sources[offset]]
-        rows = {}
-        for label, state in ("Unedited", unedited), ("Edited", edited.clamp(-1, 1)):
-            with inference.looking(self._exp.agent, seed) as model:
-                features = model.imagine_sequence({"cells": state.flatten(0, 1)[None]}, steps)[0][:, 0]
+            places = self._around(target, reach).items()
+            moves += [(sources.get(offset), place) for offset, place in places if source is None or offset in sources]
+        rows, agent = {}, self._exp.agent
+        idle = None if hasattr(agent, "policy") else torch.zeros(steps, 1, agent.actions.width, device=agent.device)
+        for label, edits in ("Unedited", []), ("Edited", moves):
+            with inference.looking(agent, seed) as model:
+                features = model.imagine_sequence(agent.edit_cells(self._states, step, edits), steps, idle)[0][:, 0]
                 rows[label] = inference.decode(model, features, self._episode.observations, np.full(steps + 1, step))
         return Decoded(
             title=f"The dream from step {step}, with its cells edited",
@@ -178,28 +180,31 @@ class Cells(StateView):
             **side_by_side(self._exp, np.arange(step, step + steps + 1), rows),
         )
 
-    def _around(self, cell: Cell, reach: int) -> dict[Cell, Cell]:
-        """The cells near one, by their offset from it."""
+    def _around(self, cell: Cell, reach: int) -> dict[Cell, int]:
+        """The numbers of the cells near one, by their offset from it."""
         if np.shape(cell) != (2,):
             raise ValueError(f"A cell is (row, column), not {cell!r}. Give a list of them, as in erase=[(2, 3)].")
         rows, columns = self.heat.shape[1:]
         y, x = between("row", cell[0], 0, rows - 1), between("column", cell[1], 0, columns - 1)
-        return {(i - y, j - x): (i, j) for i, j in np.ndindex(rows, columns) if max(abs(i - y), abs(j - x)) <= reach}
+        places = enumerate(np.ndindex(rows, columns))
+        return {(i - y, j - x): number for number, (i, j) in places if max(abs(i - y), abs(j - x)) <= reach}
 
 
 @checked
 def cells(exp: Experiment, episode: Episode, seed: Index = 0) -> Cells:
-    """Where in each frame of `episode` the grid model saw what it had not predicted."""
-    if (grid := getattr(_dynamics(exp.agent), "grid", None)) is None:
-        raise ValueError("This model's state is not a grid of cells. Use the grid preset, or the latents view.")
-    time = np.arange(len(episode) + 1)
+    """Where in each frame of `episode` the grid model or the tile model saw what it had not predicted."""
+    if (grid := getattr(exp.agent, "cell_grid", None)) is None:
+        raise ValueError("This model's state is not a grid of cells. Use the grid or tiles preset, or the latents view.")
+    time, heats, features = np.arange(len(episode) + 1), [], []
     with inference.looking(exp.agent, seed) as model:
         seen = inference.observe(model, episode, len(episode))
         before, actions = _leading_to(model, seen)
-        predicted = model.imagine({"cells": before}, actions)
-        expected = inference.decode(model, model.features(predicted), episode.observations, time)
-    codes = (predicted["cells"] - seen.states["cells"])[..., exp.settings.deter :]
-    heat = codes.square().sum(-1).unflatten(1, grid).numpy(force=True)
+        for at in range(0, len(time), CHUNK):
+            part = operator.itemgetter(slice(at, at + CHUNK))
+            features.append(model.features(model.imagine(each(before, part), part(actions))))
+            heats.append(exp.agent.cell_surprise(each(before, part), part(actions), each(seen.states, part)))
+        expected = inference.decode(model, torch.cat(features), episode.observations, time)
+    heat = torch.cat(heats).unflatten(1, grid).numpy(force=True)
     surprise, tint = heat.sum((1, 2)), 0.7 * (heat / max(np.quantile(heat.max((1, 2)), 0.9), 1e-9)).clip(max=1)
 
     fields = side_by_side(exp, time, {"Real": episode.observations, "Expected": expected})
@@ -212,12 +217,12 @@ def cells(exp: Experiment, episode: Episode, seed: Index = 0) -> Cells:
     return Cells(
         title="{}×{} cells, and where they were surprised".format(*grid),
         captions=[f"Step {step}: surprise {surprise[step]:.3g}" for step in time],
-        charts=[Chart("Surprise", time[1:], {"all cells": surprise[1:]}, note="From the predicted codes to the seen.")],
+        charts=[Chart("Surprise", time[1:], {"all cells": surprise[1:]}, note="From what was predicted to the seen.")],
         heat=heat,
         surprise=surprise,
         _exp=exp,
         _episode=episode,
-        _states=seen.states["cells"].unflatten(1, grid),
+        _states=seen.states,
         **fields,
     )
 
@@ -227,6 +232,7 @@ def _dynamics(model: Any) -> Any:
     return getattr(model, "rssm", model)
 
 
-def _leading_to(model: Any, seen: Any) -> tuple[Tensor, Tensor]:
-    """For each step, the cells before it and the action that led to it."""
-    return torch.cat([model.initial(1)["cells"], seen.states["cells"][:-1]]), seen.actions.clamp(-1, 1)
+def _leading_to(model: Any, seen: Any) -> tuple[State, Tensor]:
+    """For each step, the state before it and the action that led to it."""
+    before = {name: torch.cat([first, seen.states[name][:-1]]) for name, first in model.first_state(1).items()}
+    return before, seen.actions.clamp(-1, 1)

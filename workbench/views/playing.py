@@ -16,7 +16,7 @@ from workbench.experiment import Experiment
 from workbench.models.distributions import Categorical
 from workbench.using import inference, policies
 from workbench.views.comparing import side_by_side
-from workbench.views.controls import Controls
+from workbench.using.controls import Controls
 from workbench.views.view import Bars, Chart, View, counted
 
 MAX_SHOWN = 200  # steps that `Play.view` can show

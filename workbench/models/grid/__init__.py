@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from workbench.models.agent import Agent
+from workbench.models.base import State
 from workbench.models.grid.networks import GridDecoder, GridDynamics, GridEncoder, OnSummary, grid_of
 from workbench.models.heads import TwoHotHead
+from workbench.models.observations import Observations
 from workbench.models.presets import SIZES, widths
 
 PRESET = dict(
@@ -43,6 +45,10 @@ class Grid(Agent):
     loss_scales = Agent.loss_scales | {"chance": 0.3}
     action_weights = ("actor.head.heads", "rssm.action", "memory.rewards")
 
+    @classmethod
+    def suits(cls, observations: Observations) -> bool:
+        return bool(observations.images)
+
     def describe(self) -> str:
         return "a grid of cells (not DreamerV3's RSSM)" if self._has_cells else super().describe()
 
@@ -66,6 +72,22 @@ class Grid(Agent):
         if isinstance(head, TwoHotHead):
             head.favour_the_centre()
         return OnSummary(self.head_width, head)
+
+    @property
+    def cell_grid(self) -> tuple[int, int] | None:
+        return getattr(self.rssm, "grid", None)
+
+    def cell_surprise(self, before: State, action: Tensor, after: State) -> Tensor:
+        """The squared distance from each cell's predicted code to the seen one."""
+        return (self.imagine(before, action)["cells"] - after["cells"])[..., self.settings.deter :].square().sum(-1)
+
+    def edit_cells(self, states: State, step: int, moves: list[tuple[int | None, int]]) -> State:
+        """A cell with no source gets its median over the `states`. Any other gains what is unusual in its source."""
+        usual, unedited = states["cells"].median(0).values, states["cells"][step]
+        edited = unedited.clone()
+        for source, target in moves:
+            edited[target] = usual[target] if source is None else edited[target] + (unedited - usual)[source]
+        return {"cells": edited.clamp(-1, 1)[None] if moves else unedited[None]}
 
     @property
     def _has_cells(self) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from workbench.models.tiles.agent import Player, agent_losses, notice
 from workbench.models.tiles.dictionary import Dictionary
 from workbench.models.tiles.losses import WINDOW, world_losses
 from workbench.models.tiles.scene import Scene
-from workbench.models.tiles.world import PAST, World, advanced
+from workbench.models.tiles.world import OLDEST, PAST, World, advanced
 from workbench.settings import Settings
 
 PRESET = dict(
@@ -54,6 +55,8 @@ class Tiles(Model):
     sizes = {"tiles": widths(deter=8, hidden=96, classes=2048, depth=10, units=128, stoch=1, layers=2)}
     task_statistics = ("scene.reward_sums", "scene.reward_counts")
     action_weights = ("world.act", "average.act", "player.act", "player.head", "slow.act", "slow.head")
+    patience = 5000
+    agent_advice = "It is model-free, and sees two frames; a task that needs a longer memory suits preset='grid'."
     updates: Tensor
 
     def __init__(self, observations: Observations, actions: Actions, settings: Settings, **parts: Any) -> None:
@@ -70,6 +73,10 @@ class Tiles(Model):
         if self.has_agent:
             self.player = Player(self.encoder, actions.components, settings)
             self.slow = copy.deepcopy(self.player).requires_grad_(False)
+
+    @classmethod
+    def suits(cls, observations: Observations) -> bool:
+        return len(observations.keys) == len(observations.images) == 1
 
     def describe(self) -> str:
         agent = "a model-free agent" if self.has_agent else "no agent, as the actions are not discrete"
@@ -97,7 +104,8 @@ class Tiles(Model):
         return advanced(state, action, tokens.long()) | {name: x * real for name, x in outcome.items()}, {}
 
     def imagine(self, state: State, action: Tensor) -> State:
-        return self.average.dream(self.encoder, self.scene, state, action)
+        unknown = state["tiles"] < 0
+        return self.average.dream(self.encoder, self.scene, state | {"tiles": self.scene.usual.where(unknown, state["tiles"])}, action)
 
     def features(self, state: State) -> Tensor:
         outcome = torch.stack([state["reward"], state["ending"]], 1)
@@ -111,6 +119,32 @@ class Tiles(Model):
 
     def predict_continue(self, features: Tensor) -> Tensor:
         return 1 - features[..., -1]
+
+    # For `views.cells`, and for a page to play in.
+
+    @property
+    def cell_grid(self) -> tuple[int, int]:
+        return self.encoder.grid
+
+    def cell_surprise(self, before: State, action: Tensor, after: State) -> Tensor:
+        """-log p of each real tile, in nats."""
+        known, past = before["tiles"][:, :1, 0] >= 0, before | {"tiles": before["tiles"].clamp(min=0)}
+        return known * self.average.surprise(self.encoder, self.scene, past, action, after)
+
+    def edit_cells(self, states: State, step: int, moves: list[tuple[int | None, int]]) -> State:
+        state = {name: x[step : step + 1].clone() for name, x in states.items()}
+        for source, target in moves:
+            if source is None:
+                state["tiles"][0, :, target], state["ages"][0, target] = self.scene.usual[target], OLDEST
+            elif (states["tiles"][step, :, source] != self.scene.usual[source]).any():
+                for name in "tiles", "ages":
+                    state[name][..., target] = states[name][step, ..., source]
+        return state
+
+    def for_browser(self, first: Tensor) -> tuple[str, dict[str, Any]]:
+        """The script that dreams, and what it needs to begin from the `first` tokens of some episodes."""
+        data = self.average.for_browser(self.encoder, self.scene) | {"first": first.long()}
+        return (Path(__file__).parent / "dream.js").read_text("utf-8"), data
 
     # The agent. Without one, these properties are missing.
 
@@ -198,7 +232,7 @@ class Tiles(Model):
 
 
 def _check(observations: Observations, settings: Settings, parts: Mapping[str, Any]) -> None:
-    if len(observations.keys) > 1 or not observations.images:
+    if not Tiles.suits(observations):
         keys = ", ".join(f"{key.name!r} ({key.kind})" for key in observations.keys)
         fix = "preset='grid', or leave keys out with key_kinds" if observations.images else "preset='quick', or pixels=True"
         raise ValueError(f"The tile model takes one image, and this observation has {keys}. Use {fix}.")

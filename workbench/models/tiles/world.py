@@ -1,6 +1,6 @@
-"""One small network that predicts each cell's next tile from the tiles around it. play.js does the same."""
+"""One small network that predicts each cell's next tile from the tiles around it. dream.js does the same."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -58,7 +58,7 @@ class Context(NamedTuple):
     """What the cells of some frames share."""
 
     embeddings: Tensor  # (entries + 2, width): also of a cell outside the frame, and of one not yet decided
-    keys: Tensor | None  # (entries, KEY)
+    keys: Tensor  # (entries, KEY)
     summary: Tensor  # (rows, width)
     rewards: Tensor  # (rows, classes) logits
     ending: Tensor  # (rows,) logits
@@ -93,11 +93,16 @@ class World(nn.Module):
         self.blocks = nn.Sequential(*(Block(width) for _ in range(settings.layers)))
         self.change, self.query = Output(width, 1, 0.1), Output(width, KEY + PAST, 0.3)
 
+    def tables(self, dictionary: Dictionary, scene: Scene, keys: bool = True) -> tuple[Tensor, Tensor]:
+        """Each entry's embedding and key: a function of its pixels, plus a free vector."""
+        pixels = (dictionary.entries - scene.mean) / scene.deviation
+        used = keys * (int(dictionary.size) if pixels.is_cpu else len(pixels))  # a CUDA graph needs fixed shapes
+        embeddings = F.pad(self.embed(pixels), (0, 0, 0, 2)) + self.embed_free
+        return embeddings, self.key(self.key_hidden(pixels[:used]).relu()) + self.key_free[:used]
+
     def context(self, dictionary: Dictionary, scene: Scene, state: State, action: Tensor, keys: bool = True) -> Context:
         """The summary reads the cells that changed last or are unusual. It also predicts the reward and the ending."""
-        pixels = (dictionary.entries - scene.mean) / scene.deviation
-        embeddings = F.pad(self.embed(pixels), (0, 0, 0, 2)) + self.embed_free
-        used = int(dictionary.size) if pixels.is_cpu else len(pixels)  # a CUDA graph needs fixed shapes
+        embeddings, table = self.tables(dictionary, scene, keys)
         tiles, ages = state["tiles"], state["ages"]
         interest = OLDEST - ages + OLDEST // 2 * (tiles[:, -1] != scene.usual)
         order = interest * ages.shape[1] + torch.arange(ages.shape[1], device=ages.device)  # without ties
@@ -109,7 +114,6 @@ class World(nn.Module):
         summary = self.mix(self.gather(pooled) + self.act(torch.cat([state["actions"].flatten(1), action], 1)))
         outcome = self.outcome(normed(summary)).float()
         rewards = outcome[:, 1:].where(scene.reward_counts > 0, NEVER)
-        table = self.key(self.key_hidden(pixels[:used]).relu()) + self.key_free[:used] if keys else None
         return Context(embeddings, table, summary, rewards, outcome[:, 0] - 5)
 
     def hidden(self, context: Context, state: State, frames: Tensor, sign: Tensor, rows: Tensor, cells: Tensor) -> Tensor:
@@ -129,7 +133,6 @@ class World(nn.Module):
 
     def choices(self, context: Context, hidden: Tensor, own: Tensor, usual: Tensor, size: Tensor) -> Tensor:
         """The logits of the entry that a cell changes into. Its `own` earlier tiles and its `usual` one get a bonus."""
-        assert context.keys is not None
         query, bonus = self.query(hidden).split([KEY, PAST], -1)
         unused = NEVER * (torch.arange(len(context.keys), device=size.device) >= size)
         bonus = F.pad(4 * bonus.float(), (0, 1), value=NEVER)  # the last is for the tile that it has now
@@ -155,6 +158,27 @@ class World(nn.Module):
             logits = self.choices(context, hidden, state["tiles"][rows, :, cells], scene.usual[cells], dictionary.size)
             frames[rows, -1, cells] = draw(logits, CUT)
         return advanced(state, action, frames[:, -1, :-1]) | {"reward": reward, "ending": context.ending.sigmoid()}
+
+    def surprise(self, dictionary: Dictionary, scene: Scene, state: State, action: Tensor, after: State) -> Tensor:
+        context, following = self.context(dictionary, scene, state, action), after["tiles"][:, -1]
+        rows, cells = torch.ones_like(following).nonzero(as_tuple=True)
+        sign = (after["reward"] / scene.reward_unit).round().sign()
+        hidden = self.hidden(context, state, self.framed(state, following), sign, rows, cells)
+        changes = (following != state["tiles"][:, -1]).flatten()
+        nats = F.binary_cross_entropy_with_logits(self.change(hidden)[:, 0], changes.float(), reduction="none")
+        own, usual = state["tiles"][rows, :, cells][changes], scene.usual[cells[changes]]
+        logits = self.choices(context, hidden[changes], own, usual, dictionary.size)
+        nats[changes] += F.cross_entropy(logits, following.flatten()[changes], reduction="none")
+        return nats.view_as(following)
+
+    def for_browser(self, dictionary: Dictionary, scene: Scene) -> dict[str, Any]:
+        size, (embeddings, keys) = int(dictionary.size), self.tables(dictionary, scene)
+        data: dict[str, Any] = {name: x for name, x in self.named_parameters() if not name.startswith(("embed", "key"))}
+        data |= dict(embeddings=torch.cat([embeddings[:size], embeddings[-2:]]), keys=keys[:size])
+        data |= dict(entries=dictionary.entries[:size].byte(), usual=scene.usual, rewards=scene.rewards)
+        data |= dict(possible=scene.reward_counts > 0, spontaneous=scene.spontaneous > SPONTANEOUS)
+        data |= dict(neighbours=self.neighbours, passes=self.passes, layers=len(self.blocks), shape=dictionary.shape)
+        return data | dict(side=dictionary.side, grid=self.grid, PAST=PAST, OLDEST=OLDEST, NOTICED=NOTICED, CUT=CUT)
 
 
 def draw(logits: Tensor, cut: float) -> Tensor:

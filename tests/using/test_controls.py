@@ -5,7 +5,7 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
 from tests.common import tiny
-from workbench.views.controls import Controls
+from workbench.using.controls import Controls
 
 
 def test_any_action_goes_to_settings_and_back():

@@ -11,12 +11,13 @@ import gymnasium as gym
 import numpy as np
 
 from workbench.checks import check_names
-from workbench.experiment import Experiment
+
 from workbench.models import nested
+from workbench.using.readonly import ReadOnlyModel
 
 _JOYSTICK = {"ArrowUp": "UP", "ArrowDown": "DOWN", "ArrowLeft": "LEFT", "ArrowRight": "RIGHT", " ": "FIRE"}
 _AXES = [("ArrowLeft", "ArrowRight"), ("ArrowDown", "ArrowUp")]
-_names: weakref.WeakKeyDictionary[Experiment, list[str]] = weakref.WeakKeyDictionary()
+_names: weakref.WeakKeyDictionary[ReadOnlyModel, list[str]] = weakref.WeakKeyDictionary()
 
 
 class Control(NamedTuple):
@@ -26,6 +27,13 @@ class Control(NamedTuple):
     choices: list[str]
     low: float
     high: float
+
+    @property
+    def resting(self) -> float:
+        """The setting that does least."""
+        if not self.choices:
+            return (self.low + self.high) / 2
+        return self.choices.index("NOOP") if "NOOP" in self.choices else int(len(self.choices) == 3)
 
     def label(self, setting: float) -> str:
         return self.choices[int(setting)] if self.choices else f"{setting:.3g}"
@@ -60,7 +68,7 @@ class Control(NamedTuple):
 class Controls(list[Control]):
     """The controls of an experiment, in the order of the agent's action vector."""
 
-    def __init__(self, exp: Experiment) -> None:
+    def __init__(self, exp: ReadOnlyModel) -> None:
         self._actions = exp.agent.actions
         for name, (_, leaf) in nested.leaves(self._actions.space, "action").items():
             for at in np.ndindex(leaf.shape or ()):
@@ -86,11 +94,14 @@ class Controls(list[Control]):
 
     def actions(self, settings: Any) -> Any:
         """The inverse of `settings`."""
+        return self._actions.to_env(self.vectors(settings))
+
+    def vectors(self, settings: Any) -> np.ndarray:
         parts = [
             x[..., None] == np.arange(len(c.choices)) if c.choices else np.interp(x[..., None], c[2:], (-1, 1))
             for c, x in zip(self, np.moveaxis(np.asarray(settings, float), -1, 0), strict=True)
         ]
-        return self._actions.to_env(np.concatenate(parts, -1, dtype=float))
+        return np.concatenate(parts, -1, dtype=float)
 
     def label(self, settings: Sequence[float]) -> str:
         return ", ".join(control.label(setting) for control, setting in zip(self[:6], settings, strict=False))
@@ -122,7 +133,7 @@ class Controls(list[Control]):
         return arrows + " Digits pick a choice, counting from 0." * (len(self[0].choices) > 2)
 
 
-def _action_names(exp: Experiment) -> list[str]:
+def _action_names(exp: ReadOnlyModel) -> list[str]:
     """Such as Atari's NOOP and FIRE. They are remembered, since making an environment is slow."""
     if exp not in _names:
         with contextlib.closing(exp.make_env()) as env:
