@@ -69,7 +69,8 @@ def _check_losses(model: Model, losses: Losses) -> None:
         if name.partition("/")[0] in ("extra", "extra_reward") and not term.requires_grad:
             raise ValueError(f"Your loss {name!r} must be a tensor that has a gradient, not a constant.")
     groups = [name[:at] for name in losses.terms for at, letter in enumerate(name) if letter == "/"]
-    named = [name for name in model.settings.loss_scales if name not in ("mask", "repval")]  # which may come later
+    absent = ["mask", "repval", *(name for name in model.loss_scales if not model.loss_scale(name))]  # for now
+    named = [name for name in model.settings.loss_scales if name not in absent]
     check_names("loss in loss_scales", named, dict.fromkeys([*losses.terms, *groups]))
 
 

@@ -53,6 +53,7 @@ class Tiles(Model):
 
     presets = {"tiles": PRESET}
     sizes = {"tiles": widths(deter=8, hidden=96, classes=2048, depth=10, units=128, stoch=1, layers=2)}
+    loss_scales = {"world": 1.0}  # at 0, only the agent is computed
     task_statistics = ("scene.reward_sums", "scene.reward_counts")
     action_weights = ("world.act", "average.act", "player.act", "player.head", "slow.act", "slow.head")
     patience = 5000

@@ -1,0 +1,176 @@
+"""The tile model: its dictionary, its replay, what it learns of small games, and the calls that take it."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.utils.env_checker import check_env
+
+import workbench as wb
+from tests.common import nested_pendulum, same_weights
+from tests.models.test_grid import Catch, Fork
+from workbench import views
+from workbench.models.base import each
+from workbench.models.observations import ImageKey, Packed
+from workbench.models.tiles.dictionary import Dictionary
+from workbench.models.tiles.losses import WINDOW, past_of
+from workbench.training.graphs import HostWatch
+from workbench.training.learner import Learner
+from workbench.using import inference
+
+SMALL = dict(units=32, hidden=32, depth=4, classes=64, layers=1, envs=4, prefill=64, batch_size=4, device="cpu")
+LEARNS = SMALL | dict(envs=16, prefill=256, batch_size=32, units=48)
+
+
+def trained(env=Catch, updates=3, **settings):
+    exp = wb.Experiment(env, "tiles", **SMALL | settings)
+    exp.train(updates=updates, progress=False)
+    return exp
+
+
+def dictionary(shape, side=None, capacity=256):
+    return Dictionary(ImageKey("image", (), spaces.Box(0, 255, shape, np.uint8)), side, capacity)
+
+
+def shown(words, frame):
+    return words.draw(words.learn(frame, torch.zeros(words.width, dtype=torch.int64)))
+
+
+@pytest.mark.parametrize("shape", [(64, 64, 3), (210, 160, 3), (30, 70, 1), (84, 84, 4), (7, 5, 2)])
+def test_an_image_of_any_size_comes_back_from_its_tiles(shape):
+    words = dictionary(shape, capacity=2048)
+    frame = torch.randint(256, shape, generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    assert words.width <= 300 and torch.equal(shown(words, frame).byte(), frame)
+    video = torch.stack([frame, frame, frame * 0, frame])
+    assert torch.equal(words.draw(words(Packed(image=video))).byte(), video)
+
+
+def test_the_dictionary_keeps_room_for_a_new_scene_and_old_tiles_keep_their_meaning():
+    words, random = dictionary((16, 16, 3), 4), torch.Generator().manual_seed(0)
+    for _ in range(300):
+        shown(words, torch.randint(20, (16, 16, 3), generator=random, dtype=torch.uint8))
+    before = words.entries[: words.size].clone()
+    scene = torch.randint(200, 256, (16, 16, 3), generator=random, dtype=torch.uint8)
+    errors = [(shown(words, scene) - scene).abs().mean() for _ in range(200)]
+    assert errors[0] < 30 and errors[-1] == 0
+    assert 100 < len(before) < words.size < 256 and torch.equal(words.entries[: len(before)], before)
+
+
+def test_replay_holds_tiles_and_training_reads_the_past_that_a_look_has():
+    exp = wb.Experiment("pong", "tiles", **SMALL | dict(classes=2048, envs=1))
+    episode = exp.record(60, policy="random")
+    exp.add_episodes(wb.Episode(episode.observations, episode.actions, episode.rewards, terminated=False))
+    replay = exp.trainer.replay
+    assert replay.nbytes / replay.capacity < 600
+    drawn = replay.prioritised(200, WINDOW, lambda slots: np.ones(len(slots[0])))
+    with inference.looking(exp.agent, 0) as model:
+        tiles = torch.from_numpy(replay.arrays["obs/observation"][:1, :61]).float()
+        actions, first = torch.from_numpy(replay.arrays["action"][:1, :61]), torch.arange(61)[None] == 0
+        states, _ = model.observe_sequence(model.first_state(1), actions, tiles, first)
+    for name, past in past_of(drawn.batch.observation["observation"][:, :-1], drawn.batch).items():
+        assert torch.equal(past, states[name][0, drawn.slots[1][:, 0] - 1]), name
+
+
+def test_priorities_are_undone_by_the_weights():
+    replay = trained(updates=30).trainer.replay
+    drawn = replay.prioritised(20_000, 2, lambda slots: 1 + 20.0 * replay.arrays["is_terminal"][slots])
+    ends, true = drawn.batch.is_terminal[:, -1].float(), replay.latest("is_terminal").mean()
+    assert ends.mean() > 0.7 and (ends * drawn.batch.weight[:, 0]).mean() == pytest.approx(true, rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scale", [1.0, 0.003])
+def test_it_learns_a_game_and_its_dream_is_that_game(scale):
+    exp = trained(lambda: gym.wrappers.TransformReward(Catch(), lambda r: r * scale), 500, **LEARNS)
+    assert exp.evaluate(40).mean() >= 0.9 * scale
+    right = []
+    for seed in range(20):
+        real = exp.record(seed=seed, policy="random")
+        dream = exp.imagine(real, start=0, actions=real.actions)
+        paid = np.allclose(dream.rewards, real.rewards)
+        right.append(np.array_equal(dream.observations, real.observations) and paid and dream.terminated)
+        assert not exp.imagine(real, start=0, actions=real.actions[:3]).terminated
+    assert np.mean(right) >= 0.9
+
+
+@pytest.mark.slow
+def test_a_coin_sends_the_whole_ball_one_way_about_half_of_the_time():
+    exp = trained(Fork, 400, **LEARNS)
+    real = exp.record(policy="random")
+    rows = np.array([exp.imagine(real, 0, actions=[1], seed=seed).observations[1, 1, :, 0] for seed in range(200)])
+    assert np.mean((rows == 255).sum(1) == 1) > 0.95 and 0.35 < np.mean(rows[:, 1] == 255) < 0.65
+
+
+@pytest.mark.filterwarnings("error")
+def test_resuming_gives_the_weights_of_one_go(tmp_path):
+    for _ in range(4):
+        resumed = wb.Experiment(Catch, "tiles", folder=tmp_path, **SMALL)
+        resumed.train(steps=23, progress=False)
+    whole = wb.Experiment(Catch, "tiles", **SMALL)
+    whole.train(steps=92, progress=False)
+    assert whole.updates > 10 and same_weights(resumed, whole)
+
+
+def test_every_call_takes_it():
+    exp = trained(keep_every=2)
+    episode = exp.record()
+    assert np.array_equal(exp.reconstruct(episode), episode.observations)
+    assert exp.rollout(episode, 1, np.zeros((3, 2), int)).returns.shape == (3,)
+    assert exp.at(2).imagine(episode, 1, 2).observations.shape == (3, 5, 5, 1)
+    assert views.dream(exp, episode, 1).error[0] == 0 and len(views.watch(exp).values) == 5
+    assert views.curves(exp).charts
+    check_env(exp.as_env(), skip_render_check=True)
+    with views.Play(exp) as play:
+        play.step(play.agent_action("dream"))
+    cells, (row, column, _) = views.cells(exp, episode), np.argwhere(episode.observations[2] == 255)[0]
+    assert cells.heat.shape == (5, 5, 5) and cells.heat[2, row, column] > 0 == cells.surprise[0]
+    moved = cells.edit(2, erase=[(row, column)], copy=[((row, column), (1, 0))], steps=1, reach=0).observations[0]
+    assert np.argwhere(moved == 255).tolist() == [[1, 0, 0]]
+    with pytest.raises(ValueError, match="views.cells"):
+        views.latents(exp, episode)
+
+
+def test_a_fresh_agent_trains_in_the_frozen_dream():
+    world = trained()
+    fresh = trained(lambda: world.as_env(4, max_steps=5), loss_scales={"world": 0})
+    assert "loss/agent" in fresh.metrics and not fresh.metrics.filter(like="world").size
+    assert fresh.policy()(Catch().reset()[0]) in Catch.action_space
+
+
+def test_an_action_mask_is_obeyed():
+    class Masked(Catch):
+        def action_masks(self):
+            return np.array([1, 0, 1])
+
+        def step(self, action):
+            assert action != 1
+            return super().step(action)
+
+    assert len(trained(Masked, 10, envs=8).evaluate(3)) == 3
+
+
+def test_with_continuous_actions_it_learns_the_world_and_says_that_it_has_no_agent():
+    exp = trained(lambda: gym.wrappers.TransformAction(Catch(), lambda x: round(x[0]), spaces.Box(0, 2, (1,))))
+    assert "no agent" in exp.description() and "loss/agent" not in exp.metrics
+    episode = exp.record(policy="random")
+    assert len(exp.imagine(episode, 1, actions=episode.actions[1:])) == 3
+    assert views.cells(exp, episode).edit(1, steps=2).observations.shape == (3, 5, 5, 1)
+    with pytest.raises(ValueError, match="not discrete.*policy='random'"):
+        exp.evaluate(1)
+
+
+@pytest.mark.parametrize("env, fix", [("CartPole-v1", "preset='quick'"), (nested_pendulum, "preset='grid'")])
+def test_other_observations_are_refused_with_the_preset_that_fits(env, fix):
+    with pytest.raises(ValueError, match=f"takes one image.*{fix}"):
+        wb.Experiment(env, "tiles")
+
+
+def test_an_update_and_an_action_fit_in_a_cuda_graph():
+    trainer = trained().trainer
+    agent, trainer.replay.device = trainer.model.to("meta"), torch.device("meta")
+    learner, batch, state = Learner(agent), agent.sample(trainer.replay).batch, agent.first_state(4)
+    step = batch.action[:, 0], Packed(each(batch.observation, lambda x: x[:, 0])), batch.is_first[:, 0]
+    with HostWatch() as watch:
+        assert learner.update(agent, batch).metrics.is_meta and agent.act(state, *step)[1].is_meta
+    assert watch.found == []
