@@ -16,7 +16,7 @@ from PIL import Image
 import workbench as wb
 from workbench import views
 
-SHIPPED = Path(__file__).parents[1] / "notebooks" / "pong"
+SHIPPED = Path(__file__).parents[1] / "notebooks" / "models" / "pong"
 FPS = 15
 STAY, UP, DOWN = 0, 2, 3
 FIELD, BALL, PADDLE = np.array([[144, 72, 17], [236, 236, 236], [92, 186, 92]])

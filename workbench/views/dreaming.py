@@ -33,6 +33,7 @@ class HorizonErrors(View):
     error: np.ndarray
     baseline: np.ndarray
     small_things: np.ndarray  # by steps ahead: the share of the images' small, moving things that are in their place
+    counts: np.ndarray  # (2, steps + 1): the numbers of those that are in place, and of all, to add up over episodes
 
 
 @checked
@@ -112,13 +113,15 @@ def horizon_error(
     dreams = list(zip(starts, drawn, strict=True))
     error, baseline = _errors(exp, episode, dreams, steps)
     videos = {start: frames(exp, drawn) for start, drawn in dreams}
+    counts = small_things(frames(exp, episode.observations), videos, steps + 1)
     note = f"Over {counted(len(starts), 'branch point')}, with the recorded actions."
     return HorizonErrors(
         title="Error against horizon",
         charts=[_error_chart("Mean error", error, baseline, note)],
         error=error,
         baseline=baseline,
-        small_things=share(small_things(frames(exp, episode.observations), videos, steps + 1)),
+        small_things=share(counts),
+        counts=counts,
     )
 
 

@@ -34,25 +34,26 @@ PRESET = dict(
     discount=0.98,
     return_lambda=0.9,
     entropy=0.03,
-    lr=3e-3,
-    muon_lr=0.02,
+    lr=4e-3,
+    muon_lr=0.03,
     warmup=20,
     lr_decay=4000,
-    actor_lr_share=0.5,
+    actor_lr_share=0.4,
     slow_rate=0.02,
     log_every=50,
 )
 MOST_ENTRIES, MOST_CELLS = 2**14, 2**14
 WEIGHT_DECAY = 0.02
+FREE_SHARE = 3.0  # of the learning rate, for an entry's own vectors, which few batches reach
 AVERAGED_SHARE = 0.05  # of the updates so far, over which the dream's weights are a moving average
-UNSEEN, LEAST, MOST = 2.0, 0.1, 5.0  # the priority of a new frame, and the bounds of the others', in nats
+UNSEEN, LEAST, MOST = 1.0, 0.04, 10.0  # the priority of a new frame, and the bounds of the others', in nats
 
 
 class Tiles(Model):
     """Its features are the last two frames' tiles, the last action, the reward, and the chance of an ending."""
 
     presets = {"tiles": PRESET}
-    sizes = {"tiles": widths(deter=8, hidden=96, classes=2048, depth=10, units=128, stoch=1, layers=2)}
+    sizes = {"tiles": widths(deter=8, hidden=96, classes=2048, depth=16, units=128, stoch=1, layers=2)}
     loss_scales = {"world": 1.0}  # at 0, only the agent is computed
     task_statistics = ("scene.reward_sums", "scene.reward_counts")
     action_weights = ("world.act", "average.act", "player.act", "player.head", "slow.act", "slow.head")
@@ -218,10 +219,10 @@ class Tiles(Model):
         return losses._replace(terms=losses.terms | terms, metrics=losses.metrics | metrics)
 
     def rates(self) -> dict[str, Rate]:
-        return {
-            name: Rate(self.settings.actor_lr_share if name.startswith("player") else 1, rate.muon_share, WEIGHT_DECAY)
-            for name, rate in super().rates().items()
-        }
+        def share(name: str) -> float:
+            return self.settings.actor_lr_share if name.startswith("player") else FREE_SHARE ** name.endswith("_free")
+
+        return {name: Rate(share(name), rate.muon_share, WEIGHT_DECAY) for name, rate in super().rates().items()}
 
     def after_update(self, applied: Tensor) -> None:
         self.updates += applied

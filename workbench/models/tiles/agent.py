@@ -18,6 +18,7 @@ from workbench.settings import Settings
 
 NOTICED, SHAPES = 32, 48  # cells that it reads of a frame; the width in which it reads each
 FAINT = 0.05 * 255  # the difference in a tile's values below which it is not scaled up
+LOGIT_GAIN = 10.0  # without it, the small `entropy` would make the values of actions learn far slower than V
 OLD_POLICY_WEIGHT = 0.8  # of the log-probability that stays in the target
 
 
@@ -63,7 +64,7 @@ class Player(nn.Module):
         each = self.things(self.shapes(things.looks).relu()) * F.embedding(things.cells, self.waves)
         pooled = each.new_zeros(len(action), each.shape[1]).index_add_(0, things.rows, each)
         output = self.head(normed(self.blocks(self.gather(pooled / 3) + self.act(action)))).float()
-        return output[:, 0], output[:, 1:] * 3
+        return output[:, 0], output[:, 1:] * LOGIT_GAIN
 
     def policy(self, logits: Tensor, mask: Tensor | None = None) -> Joint:
         choices = Joint([Categorical(part) for part in logits.split(self.widths, -1)])

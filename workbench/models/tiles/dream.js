@@ -6,7 +6,7 @@ class Dream {
     this.random = random;
     this.cells = data.usual.length;
     this.size = data.entries.length / (data.side ** 2 * data.shape[2]);
-    this.depth = data.embeddings.length / (this.size + 2);
+    this.depth = data.embeddings.length / (this.size + 1);
   }
 
   // Begin at one of the first frames. `width` is that of an action.
@@ -24,9 +24,8 @@ class Dream {
     const logits = outcome.subarray(1).map((x, i) => (data.possible[i] ? x : -Infinity));
     const reward = data.rewards[this.draw(logits, 0)];
     add(summary, data.sign, Math.sign(reward) + 1);
-    const passes = Array.from({ length: 9 }, () => []);
-    for (let cell = 0; cell < cells; cell++) if (this.isActive(cell)) passes[data.passes[cell]].push(cell);
-    for (const cell of passes.flat()) {
+    for (let cell = 0; cell < cells; cell++) {
+      if (!this.isActive(cell)) continue;
       const hidden = this.hidden(summary, next, cell);
       if (this.draw([0, this.linear("change", hidden)[0]], data.CUT) && this.size > 1) {
         next[cell] = this.draw(this.choices(hidden, cell), data.CUT);
@@ -72,15 +71,15 @@ class Dream {
   }
 
   isActive(cell) {
-    if (this.data.spontaneous[cell] || this.tiles.at(-1)[cell] !== this.data.usual[cell]) return true;
+    if (!cell || this.data.spontaneous[cell] || this.tiles.at(-1)[cell] !== this.data.usual[cell]) return true;
     return this.around(cell).some((other) => other < this.cells && this.ages[other] < this.data.PAST - 1);
   }
 
   hidden(summary, next, cell) {
-    const { data, cells, size } = this, around = this.around(cell), tiles = [];
-    for (const frame of this.tiles) for (const other of around) tiles.push(other < cells ? frame[other] : size);
-    for (const other of around) tiles.push(other < cells && data.passes[other] < data.passes[cell] ? next[other] : size + 1);
-    let x = add(this.linear("around", this.embedded(tiles, true)), summary);
+    const { data, cells, size } = this, around = Array.from(this.around(cell));
+    const read = (frame) => around.map((other) => (other < cells ? frame[other] : size));
+    let x = add(this.linear("around", this.embedded(this.tiles.flatMap(read), true)), summary);
+    x = add(x, this.linear("earlier", this.embedded(read(next).slice(0, around.length >> 1), true)));
     x = add(add(x, data.place, cell), data.age, this.ages[cell]);
     for (let layer = 0; layer < data.layers; layer++) x = this.block(`blocks.${layer}`, x);
     return normed(x);

@@ -13,7 +13,8 @@ from workbench.models.tiles.world import OLDEST, PAST, World
 WINDOW = OLDEST + 2  # steps that it takes to know the ages before the last one
 CELLS = 6  # of each kind, changing and not, for each frame of a batch
 NEAR, FAR, WORST = 1.0, 0.15, 8.0  # the odds that a cell is drawn: near a change, elsewhere, and if it was the worst
-STRAY, BLURRED, ERASED = 0.004, 0.05, 0.003  # the chances of each way to spoil a tile
+BUSY = 0.05  # the activity from which a cell is drawn less, to leave room for what is rare
+STRAY, BLURRED, ERASED = 0.002, 0.05, 0.003  # the chances of each way to spoil a tile
 SPONTANEOUS_RATE = 0.002
 
 
@@ -26,7 +27,8 @@ def world_losses(world: World, dictionary: Dictionary, scene: Scene, batch: Batc
     changes, near = following != now, world.near_change(state["ages"]) | (now != scene.usual)
 
     worst = torch.arange(now.shape[1], device=now.device) == batch.start["worst_cell"][:, None] - 1
-    odds, boost = torch.where(near, NEAR, FAR), real[:, None] * torch.where(worst, WORST, 1)
+    odds = torch.where(near, NEAR, FAR)
+    boost = real[:, None] * torch.where(worst, WORST, 1) * (1 + scene.activity / BUSY).rsqrt()
     count = CELLS * len(now)
     (changing, of_changing), (staying, of_staying) = (_spread(x * boost, count) for x in (changes, ~changes * odds))
     drawn = torch.cat([changing, staying])
@@ -34,7 +36,7 @@ def world_losses(world: World, dictionary: Dictionary, scene: Scene, batch: Batc
     counts = torch.cat([(of_changing > 0).expand(count), (of_staying > 0).expand(count)])
 
     context = world.context(dictionary, scene, state, batch.action[:, -1])
-    hidden = world.hidden(context, state, world.framed(state, following), reward.sign(), rows, cells)
+    hidden = world.hidden(context, world.from_past(context, state, reward.sign(), rows, cells), following, rows, cells)
     # Changes are drawn more often than they happen. Adding that ratio here leaves the network with the true odds.
     ratio = (of_staying.clamp(min=1) / of_changing.clamp(min=1) / odds.take(drawn)).log()
     logits = world.change(hidden)[:, 0].float() + ratio

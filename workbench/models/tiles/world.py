@@ -13,11 +13,14 @@ from workbench.models.tiles.dictionary import Dictionary
 from workbench.models.tiles.scene import REWARD_CLASSES, Scene
 from workbench.settings import Settings
 
-PAST, REACH, STRIDE = 3, 2, 3  # frames that a cell reads; cells each way; a frame takes STRIDE² passes
+PAST, REACH = 3, 2  # frames that a cell reads, and cells each way
+AROUND = (2 * REACH + 1) ** 2
+EARLIER = AROUND // 2  # of those cells, in reading order. It also reads their next tiles
 OLDEST = 31  # a cell's age is the steps since it changed, up to this
 NOTICED, SUMMARY, KEY = 48, 64, 48  # cells in the summary of a frame; its width; that of the choice of an entry
+SHAPES = 96  # the width in which an entry's pixels are read
 SPONTANEOUS = 1e-4  # the rate of changes out of the blue from which a dream always evaluates a cell
-CUT = 0.1  # a choice that is less likely than this times the likeliest is never dreamt
+CUT = 0.25  # a choice that is less likely than this times the likeliest is never dreamt
 NEVER = -1e4  # as a logit
 
 
@@ -57,7 +60,7 @@ def advanced(state: State, action: Tensor, tiles: Tensor) -> State:
 class Context(NamedTuple):
     """What the cells of some frames share."""
 
-    embeddings: Tensor  # (entries + 2, width): also of a cell outside the frame, and of one not yet decided
+    embeddings: Tensor  # (entries + 1, width). The last is of a cell outside the frame
     keys: Tensor  # (entries, KEY)
     summary: Tensor  # (rows, width)
     rewards: Tensor  # (rows, classes) logits
@@ -65,9 +68,7 @@ class Context(NamedTuple):
 
 
 class World(nn.Module):
-    neighbours: Tensor  # (cells, 25). The number of cells stands for the outside
-    passes: Tensor  # (cells,)
-    decided: Tensor  # (cells, 25): whether that neighbour comes in an earlier pass
+    neighbours: Tensor  # (cells, AROUND). The number of cells stands for the outside
 
     def __init__(self, dictionary: Dictionary, actions: int, settings: Settings) -> None:
         super().__init__()
@@ -75,30 +76,27 @@ class World(nn.Module):
         width, depth, window = settings.units, settings.depth, 2 * REACH + 1
         numbers = F.pad(torch.arange(cells).view(self.grid), [REACH] * 4, value=cells)
         neighbours = numbers.unfold(0, window, 1).unfold(1, window, 1).reshape(cells, -1)
-        passes = (torch.cartesian_prod(*map(torch.arange, self.grid)) % STRIDE * torch.tensor([STRIDE, 1])).sum(-1)
-        decided = F.pad(passes, (0, 1), value=STRIDE**2)[neighbours] < passes[:, None]
-        for name, value in dict(neighbours=neighbours, passes=passes, decided=decided).items():
-            self.register_buffer(name, value, persistent=False)
+        self.register_buffer("neighbours", neighbours, persistent=False)
 
-        self.embed, self.embed_free = Output(values, depth, 0.7), nn.Parameter(torch.zeros(entries + 2, depth))
-        self.key_hidden, self.key = Linear(values, KEY), Linear(KEY, KEY)
-        self.key_free = nn.Parameter(torch.zeros(entries, KEY))
+        self.embed_hidden, self.embed = Linear(values, SHAPES), Output(SHAPES, depth)
+        self.embed_free = nn.Parameter(torch.zeros(entries + 1, depth))
+        self.key, self.key_free = Linear(SHAPES, KEY), nn.Parameter(torch.zeros(entries, KEY))
         self.notice, self.notice_age = Linear(PAST * depth, SUMMARY), nn.Parameter(torch.randn(OLDEST + 1, SUMMARY) / 2)
         self.notice_place = nn.Parameter(cosines(self.grid, SUMMARY))
         self.gather, self.mix = Linear(SUMMARY, width), Block(width)
         self.act, self.outcome = Output(PAST * actions, width), Output(width, REWARD_CLASSES + 1, 0.1)
-        self.around = Linear((PAST + 1) * window**2 * depth, width)
-        self.place = nn.Parameter(0.2 * (cosines(self.grid, width) + torch.randn(STRIDE**2, width)[passes]))
+        self.around, self.earlier = Linear(PAST * AROUND * depth, width), Linear(EARLIER * depth, width, 0.5)
+        self.place = nn.Parameter(0.2 * cosines(self.grid, width))
         self.age, self.sign = nn.Parameter(torch.zeros(OLDEST + 1, width)), nn.Parameter(torch.randn(3, width) / 4)
         self.blocks = nn.Sequential(*(Block(width) for _ in range(settings.layers)))
         self.change, self.query = Output(width, 1, 0.1), Output(width, KEY + PAST, 0.3)
 
     def tables(self, dictionary: Dictionary, scene: Scene, keys: bool = True) -> tuple[Tensor, Tensor]:
         """Each entry's embedding and key: a function of its pixels, plus a free vector."""
-        pixels = (dictionary.entries - scene.mean) / scene.deviation
-        used = keys * (int(dictionary.size) if pixels.is_cpu else len(pixels))  # a CUDA graph needs fixed shapes
-        embeddings = F.pad(self.embed(pixels), (0, 0, 0, 2)) + self.embed_free
-        return embeddings, self.key(self.key_hidden(pixels[:used]).relu()) + self.key_free[:used]
+        used = int(dictionary.size) if scene.mean.is_cpu else len(self.key_free)  # a CUDA graph needs fixed shapes
+        shapes = self.embed_hidden((dictionary.entries[:used] - scene.mean) / scene.deviation).relu()
+        embeddings = F.pad(self.embed(shapes), (0, 0, 0, len(self.embed_free) - used)) + self.embed_free
+        return embeddings, self.key(shapes[: used * keys]) + self.key_free[: used * keys]
 
     def context(self, dictionary: Dictionary, scene: Scene, state: State, action: Tensor, keys: bool = True) -> Context:
         """The summary reads the cells that changed last or are unusual. It also predicts the reward and the ending."""
@@ -116,20 +114,23 @@ class World(nn.Module):
         rewards = outcome[:, 1:].where(scene.reward_counts > 0, NEVER)
         return Context(embeddings, table, summary, rewards, outcome[:, 0] - 5)
 
-    def hidden(self, context: Context, state: State, frames: Tensor, sign: Tensor, rows: Tensor, cells: Tensor) -> Tensor:
-        """Of these `cells` of these `rows`. `frames` come from `framed`, and `sign` is that of each row's reward."""
-        starts = (rows[:, None] * (PAST + 1) + torch.arange(PAST + 1, device=rows.device)) * frames.shape[-1]
-        around = frames.take(starts[..., None] + self.neighbours[cells, None])
-        around[:, -1] = around[:, -1].where(self.decided[cells], len(context.embeddings) - 1)
-        shared = context.summary + F.embedding(sign.long() + 1, self.sign)
-        seen = context.embeddings.T.contiguous().index_select(1, around.flatten(1).T.flatten())  # fastest this way round
-        x = self.around(seen.view(self.around.weight.shape[1], len(rows)).T) + F.embedding(rows, shared)
-        x = x + F.embedding(cells, self.place) + F.embedding(state["ages"][rows, cells], self.age)
-        return normed(self.blocks(x))
+    def from_past(self, context: Context, state: State, sign: Tensor, rows: Tensor, cells: Tensor) -> Tensor:
+        """The first layer of these `cells` of these `rows`. `sign` is that of each row's reward."""
+        x = self.around(self._read(context, state["tiles"], rows, self.neighbours[cells]))
+        x = x + F.embedding(rows, context.summary + F.embedding(sign.long() + 1, self.sign))
+        return x + F.embedding(cells, self.place) + F.embedding(state["ages"][rows, cells], self.age)
 
-    def framed(self, state: State, following: Tensor) -> Tensor:
-        """The past frames and the `following` one, each with a last cell for the outside."""
-        return F.pad(torch.cat([state["tiles"], following[:, None]], 1), (0, 1), value=len(self.key_free))
+    def hidden(self, context: Context, past: Tensor, following: Tensor, rows: Tensor, cells: Tensor) -> Tensor:
+        """The last layer. Of the `following` frame, a cell reads only those before it."""
+        earlier = self._read(context, following[:, None], rows, self.neighbours[cells, :EARLIER])
+        return normed(self.blocks(past + self.earlier(earlier)))
+
+    def _read(self, context: Context, frames: Tensor, rows: Tensor, places: Tensor) -> Tensor:
+        """The embeddings at some `places` of all `frames`, one channel after the other, which a CPU gathers fastest."""
+        frames, count = F.pad(frames, (0, 1), value=len(self.key_free)), frames.shape[1]
+        starts = (rows * count + torch.arange(count, device=rows.device)[:, None]) * frames.shape[-1]
+        tiles = frames.take(starts[:, None] + places.T).flatten(0, 1)
+        return context.embeddings.T.contiguous().index_select(1, tiles.flatten()).view(-1, len(rows)).T
 
     def choices(self, context: Context, hidden: Tensor, own: Tensor, usual: Tensor, size: Tensor) -> Tensor:
         """The logits of the entry that a cell changes into. Its `own` earlier tiles and its `usual` one get a bonus."""
@@ -145,25 +146,35 @@ class World(nn.Module):
         return F.conv2d(recent, recent.new_ones(1, 1, 2 * REACH + 1, 2 * REACH + 1), padding=REACH).flatten(1) > 0.5
 
     def dream(self, dictionary: Dictionary, scene: Scene, state: State, action: Tensor) -> State:
-        """Draw the reward, and then the frame in passes. Each sees the earlier ones, so a ball lands in one place."""
+        """Draw the reward, then each cell given those before it, so that a ball lands in one place.
+
+        All cells are drawn at once, and again with the same luck wherever an earlier neighbour has since changed. That
+        soon settles on the frame that drawing them one by one would give.
+        """
         context, now = self.context(dictionary, scene, state, action), state["tiles"][:, -1]
-        reward = scene.rewards[draw(context.rewards, cut=0)]
+        reward = scene.rewards[draw(context.rewards, rng.uniform((len(now),), now.device), cut=0)]
         active = self.near_change(state["ages"]) | (now != scene.usual) | (scene.spontaneous > SPONTANEOUS)
-        frames, sign = self.framed(state, now), reward.sign()
-        for turn in range(STRIDE**2):
-            rows, cells = (active & (self.passes == turn)).nonzero(as_tuple=True)
-            hidden = self.hidden(context, state, frames, sign, rows, cells)
-            changes = draw(F.pad(self.change(hidden), (1, 0)), CUT).bool() & (dictionary.size > 1)
-            rows, cells, hidden = rows[changes], cells[changes], hidden[changes]
-            logits = self.choices(context, hidden, state["tiles"][rows, :, cells], scene.usual[cells], dictionary.size)
-            frames[rows, -1, cells] = draw(logits, CUT)
-        return advanced(state, action, frames[:, -1, :-1]) | {"reward": reward, "ending": context.ending.sigmoid()}
+        active[:, 0] = True  # so that there is one
+        all_rows, all_cells = active.nonzero(as_tuple=True)
+        past = self.from_past(context, state, reward.sign(), all_rows, all_cells)
+        luck, following = rng.uniform((len(past), 2), now.device), now.clone()
+        due = torch.arange(len(past) * (dictionary.size > 1), device=now.device)
+        while len(due):
+            rows, cells = all_rows[due], all_cells[due]
+            hidden, tiles = self.hidden(context, past[due], following, rows, cells), now[rows, cells]
+            (at,) = draw(F.pad(self.change(hidden), (1, 0)), luck[due, 0], CUT).nonzero(as_tuple=True)
+            own, usual = state["tiles"][rows[at], :, cells[at]], scene.usual[cells[at]]
+            tiles[at] = draw(self.choices(context, hidden[at], own, usual, dictionary.size), luck[due[at], 1], CUT)
+            new, stale = tiles != following[rows, cells], F.pad(torch.zeros_like(active), (0, 1))
+            following[rows, cells], stale[rows[new, None], self.neighbours[cells[new], -EARLIER:]] = tiles, True
+            (due,) = stale[all_rows, all_cells].nonzero(as_tuple=True)
+        return advanced(state, action, following) | {"reward": reward, "ending": context.ending.sigmoid()}
 
     def surprise(self, dictionary: Dictionary, scene: Scene, state: State, action: Tensor, after: State) -> Tensor:
         context, following = self.context(dictionary, scene, state, action), after["tiles"][:, -1]
         rows, cells = torch.ones_like(following).nonzero(as_tuple=True)
         sign = (after["reward"] / scene.reward_unit).round().sign()
-        hidden = self.hidden(context, state, self.framed(state, following), sign, rows, cells)
+        hidden = self.hidden(context, self.from_past(context, state, sign, rows, cells), following, rows, cells)
         changes = (following != state["tiles"][:, -1]).flatten()
         nats = F.binary_cross_entropy_with_logits(self.change(hidden)[:, 0], changes.float(), reduction="none")
         own, usual = state["tiles"][rows, :, cells][changes], scene.usual[cells[changes]]
@@ -174,14 +185,14 @@ class World(nn.Module):
     def for_browser(self, dictionary: Dictionary, scene: Scene) -> dict[str, Any]:
         size, (embeddings, keys) = int(dictionary.size), self.tables(dictionary, scene)
         data: dict[str, Any] = {name: x for name, x in self.named_parameters() if not name.startswith(("embed", "key"))}
-        data |= dict(embeddings=torch.cat([embeddings[:size], embeddings[-2:]]), keys=keys[:size])
+        data |= dict(embeddings=torch.cat([embeddings[:size], embeddings[-1:]]), keys=keys[:size])
         data |= dict(entries=dictionary.entries[:size].byte(), usual=scene.usual, rewards=scene.rewards)
         data |= dict(possible=scene.reward_counts > 0, spontaneous=scene.spontaneous > SPONTANEOUS)
-        data |= dict(neighbours=self.neighbours, passes=self.passes, layers=len(self.blocks), shape=dictionary.shape)
+        data |= dict(neighbours=self.neighbours, layers=len(self.blocks), shape=dictionary.shape)
         return data | dict(side=dictionary.side, grid=self.grid, PAST=PAST, OLDEST=OLDEST, NOTICED=NOTICED, CUT=CUT)
 
 
-def draw(logits: Tensor, cut: float) -> Tensor:
+def draw(logits: Tensor, luck: Tensor, cut: float) -> Tensor:
     odds = (logits - logits.amax(-1, keepdim=True)).clamp(min=-50).exp()
     total = (odds * (odds > max(cut, 1e-20))).cumsum(-1)
-    return torch.searchsorted(total, (1 - rng.uniform((len(logits), 1), logits.device)) * total[:, -1:])[:, 0]
+    return torch.searchsorted(total, (1 - luck[:, None]) * total[:, -1:])[:, 0]
