@@ -28,25 +28,24 @@ PRESET = dict(
     lapse_share=0.375,
     prefill=4096,
     replay_size=400_000,
-    train_ratio=16.0,
-    batch_size=64,
-    batch_length=8,
+    train_ratio=24.0,
+    batch_size=128,
+    batch_length=6,
     discount=0.98,
     return_lambda=0.9,
     entropy=0.03,
-    lr=4e-3,
-    muon_lr=0.03,
+    lr=3e-3,
+    muon_lr=0.02,
     warmup=20,
     lr_decay=4000,
-    actor_lr_share=0.4,
+    actor_lr_share=0.7,
     slow_rate=0.02,
     log_every=50,
 )
 MOST_ENTRIES, MOST_CELLS = 2**14, 2**14
 WEIGHT_DECAY = 0.02
-FREE_SHARE = 3.0  # of the learning rate, for an entry's own vectors, which few batches reach
 AVERAGED_SHARE = 0.05  # of the updates so far, over which the dream's weights are a moving average
-UNSEEN, LEAST, MOST = 1.0, 0.04, 10.0  # the priority of a new frame, and the bounds of the others', in nats
+UNSEEN, LEAST, MOST = 1.5, 0.05, 8.0  # the priority of a new frame, and the bounds of the others', in nats
 
 
 class Tiles(Model):
@@ -194,14 +193,14 @@ class Tiles(Model):
     # Learning.
 
     def sample(self, replay: Any) -> Any:
-        """Uniform sequences for the agent, and as their `extra` the world's steps, drawn by their last loss."""
+        """Uniform sequences for the agent, and as their `extra` half as many steps for the world, drawn by their last loss."""
 
         def priority(slots: Any) -> np.ndarray:
             surprise = replay.arrays["state/surprise"][slots]
             return np.where(surprise > 0, surprise.clip(LEAST, MOST), UNSEEN)
 
         sequences = replay.sample(self.settings.batch_size, self.settings.batch_length).batch
-        drawn = replay.prioritised(self.settings.batch_size, WINDOW, priority)
+        drawn = replay.prioritised((self.settings.batch_size + 1) // 2, WINDOW, priority)
         return drawn._replace(batch=sequences._replace(extra=drawn.batch))
 
     def calibrate(self, replay: Any, batch: Batch, first: bool) -> None:
@@ -219,10 +218,10 @@ class Tiles(Model):
         return losses._replace(terms=losses.terms | terms, metrics=losses.metrics | metrics)
 
     def rates(self) -> dict[str, Rate]:
-        def share(name: str) -> float:
-            return self.settings.actor_lr_share if name.startswith("player") else FREE_SHARE ** name.endswith("_free")
-
-        return {name: Rate(share(name), rate.muon_share, WEIGHT_DECAY) for name, rate in super().rates().items()}
+        return {
+            name: Rate(self.settings.actor_lr_share if name.startswith("player") else 1, rate.muon_share, WEIGHT_DECAY)
+            for name, rate in super().rates().items()
+        }
 
     def after_update(self, applied: Tensor) -> None:
         self.updates += applied
