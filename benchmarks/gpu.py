@@ -19,7 +19,13 @@ import workbench as wb
 from workbench import views
 
 ROOT, FRESH_SEED = Path(__file__).parents[1], 1000
-RUNS = {"quick": "CartPole-v1", "grid": "ALE/Pong-v5", "tiles": "ALE/Pong-v5", "paper": "ALE/Pong-v5", "atari100k": "ALE/Boxing-v5"}
+RUNS = {
+    "quick": "CartPole-v1",
+    "grid": "ALE/Pong-v5",
+    "tiles": "ALE/Pong-v5",
+    "paper": "ALE/Pong-v5",
+    "atari100k": "ALE/Boxing-v5",
+}
 
 
 def train(preset, options):

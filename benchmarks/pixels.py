@@ -29,7 +29,9 @@ ARROWS = ["ArrowLeft", "ArrowUp", "ArrowRight", "ArrowDown"]
 def in_place(exp, episodes):
     """The share of small things that are in their place, 1 and AHEAD steps into dreams from every third step."""
     long = [episode for episode in episodes if len(episode) > AHEAD + 3]
-    counts = sum((views.horizon_error(exp, x, AHEAD, (len(x) - AHEAD) // 3).counts for x in long), np.zeros((2, AHEAD + 1)))
+    counts = sum(
+        (views.horizon_error(exp, x, AHEAD, (len(x) - AHEAD) // 3).counts for x in long), np.zeros((2, AHEAD + 1))
+    )
     return share(counts)[[1, AHEAD]]
 
 
@@ -62,7 +64,9 @@ def strip(exp):
     for key in ARROWS:
         held = controls.actions([controls.pressed([key], [control.resting for control in controls])] * HELD)
         frames.append(exp.imagine(dream, LONG, actions=held).observations[-1])
-    return Image.fromarray(np.concatenate([np.pad(x, [(1, 1), (1, 1), (0, 0)], constant_values=255) for x in frames], 1))
+    return Image.fromarray(
+        np.concatenate([np.pad(x, [(1, 1), (1, 1), (0, 0)], constant_values=255) for x in frames], 1)
+    )
 
 
 def main():
@@ -81,7 +85,10 @@ def main():
                 for before, seconds in zip([0, *times], times, strict=False):
                     exp.train(seconds=seconds - before, progress=False)
                     totals = f"{exp.steps:,} steps, {exp.updates:,} updates"
-                    print(f"{task}, seed {seed}, {seconds:g} s, {totals}: {measures(exp, task, options.games)}", flush=True)
+                    print(
+                        f"{task}, seed {seed}, {seconds:g} s, {totals}: {measures(exp, task, options.games)}",
+                        flush=True,
+                    )
                 with tempfile.TemporaryDirectory() as folder:
                     exp.save(folder)
                     disk = sum(path.stat().st_size for path in Path(folder).iterdir())

@@ -20,7 +20,13 @@ from workbench.settings import FIXED, LIMITS, UNSAVED, Settings
 NOTICE = "<!-- Written by `make docs`. To change this page, edit the package or docs/generate.py. -->"
 MEANINGS = {name: field.description for name, field in Settings.model_fields.items()}
 # What the docs name is a promise. These members serve the package's own views and panels, so they are left out.
-INTERNAL = {"Experiment.make_env", "Experiment.is_behind", "StudyPanel.refresh"}
+INTERNAL = {
+    "Experiment.make_env",
+    "Experiment.rendering_env",
+    "Experiment.example",
+    "Experiment.is_behind",
+    "StudyPanel.refresh",
+}
 
 
 def api():

@@ -1,6 +1,7 @@
 """The notebook workbench for world models. The widgets are in `workbench.panels`, which alone needs Jupyter."""
 
 from workbench.data.episode import Episode
+from workbench.data.readers import read_episodes
 from workbench.envs import AtariWrapper, GymEnvironmentAdapter, make_env
 from workbench.experiment import Experiment
 from workbench.models.base import Model
@@ -24,6 +25,7 @@ from workbench.spaces import (
 )
 from workbench.studies.study import compare
 from workbench.studies.sweeps import sweep
+from workbench.views.reporting import report
 
 __all__ = [
     "AtariWrapper",
@@ -48,6 +50,8 @@ __all__ = [
     "flatten_space",
     "flatten_state_dict",
     "make_env",
+    "read_episodes",
+    "report",
     "sweep",
     "unflatten",
 ]

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import functools
+import importlib
 import inspect
 import numbers
 import operator
@@ -10,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Annotated, Any, ParamSpec, TypeVar
 
 import gymnasium as gym
+import pandas as pd
 import psutil
 import pydantic
 import torch
@@ -105,6 +107,19 @@ def checked_action(space: gym.Space, action: Any) -> Any:
     if index >= first + int(space.n):
         raise ValueError(f"action must be from {first} to {first + int(space.n) - 1}, got {action!r}.")
     return index
+
+
+def extra(module: str, name: str) -> Any:
+    """A module that comes with the package's extra of that `name`."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise ImportError(f'This needs {module}. Run: pip install "dreamer-workbench[{name}]"') from None
+
+
+def safe_csv(table: pd.DataFrame) -> str:
+    """Text that a spreadsheet would run gets an apostrophe in front."""
+    return table.replace(r"^(\s*[=+@-])", r"'\1", regex=True).to_csv(index=False)
 
 
 def check_memory(what: str, need: float, device: torch.device | None = None) -> None:

@@ -4,36 +4,44 @@ import contextlib
 import copy
 import functools
 import inspect
+import itertools
 import os
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
+import numpy as np
 import pandas as pd
+from pydantic import Field
 
-from workbench.checks import Index, NonNegative, checked
-from workbench.data import minari_data, recorded
-from workbench.data.episode import Episode
+from workbench.checks import Index, NonNegative, Share, check_names, checked, extra
+from workbench.data import minari_data, offline, recorded
+from workbench.data.episode import Episode, take
 from workbench.data.replay import GIB
 from workbench.data.vectors import open_vector
+from workbench.envs.recordings import RECORDINGS
 from workbench.envs.source import Env, EnvSource, Visit
 from workbench.models.actions import Actions
 from workbench.models.base import State
 from workbench.models.observations import Observations
 from workbench.models.parts import PARTS
+from workbench.models.presets import OFFLINE
 from workbench.models.registry import build_model, resolve_settings, split_keywords
 from workbench.runs import identity, transfer
 from workbench.runs.folder import INDEX, RunFolder
 from workbench.runs.run import Run
+from workbench.runs.tensorboard import writing
 from workbench.settings import UNSAVED, Settings
 from workbench.training import advice, loop
+from workbench.training import validation as validating
 from workbench.training.devices import choose_device
 from workbench.training.learner import trainable
 from workbench.training.rehearsal import rehearse
 from workbench.training.trainer import Trainer, seeds
-from workbench.using import inference, page
+from workbench.using import inference, page, policies
+from workbench.using.onnx_policy import onnx_policy
 from workbench.using.readonly import ReadOnlyModel
 
 Folder = str | os.PathLike[str]
@@ -51,6 +59,7 @@ class Experiment(ReadOnlyModel):
         env_options: For `make_env`, where `env` is a name.
         pixels: Learn from the rendered picture.
         init: The folder of another run. A new run starts from those of its weights that fit.
+        tensorboard: Also write the metrics to `folder`/tensorboard.
     """
 
     def __init__(
@@ -63,6 +72,7 @@ class Experiment(ReadOnlyModel):
         env_options: Mapping[str, Any] | None = None,
         pixels: bool = False,
         init: Folder | None = None,
+        tensorboard: bool = False,
         **settings: Any,
     ) -> None:
         keywords = {"seed": seed, **settings}
@@ -86,6 +96,43 @@ class Experiment(ReadOnlyModel):
             self._run.call = {"preset": preset, "given": sorted(given.keys() - UNSAVED)}
             if init is not None and not (self._run.home and self._run.home.index):
                 self._run.began_from = transfer.take_what_fits(self._run, init)
+            self._finish_opening(tensorboard)
+
+    @classmethod
+    @checked
+    def from_data(
+        cls, episodes: Any, validation: Annotated[Share, Field(lt=1)] = 0.2, preset: str = "quick", **keywords: Any
+    ) -> Any:
+        """An experiment with no environment, which learns from `episodes`, less a share for `validation`.
+
+        It takes any other keyword of `Experiment`. Its spaces are inferred; see docs/recorded.md.
+        """
+        if isinstance(episodes, str | os.PathLike) or not (
+            episodes := [episodes] if isinstance(episodes, Episode) else list(episodes)
+        ):
+            raise TypeError("Give one Episode or several, as read_episodes(path) returns them.")
+        if refused := keywords.keys() & {"env", "env_options", "pixels", "eval_every", "env_workers"}:
+            raise ValueError(f"{', '.join(refused)} needs a simulator. Leave it out.")
+        options, (training, held_out) = offline.describe(episodes), offline.split(episodes, validation)
+        steps = sum(len(episode) + 1 for episode in training)
+        fitting: dict[str, Any] = dict(envs=1, explorer_share=0, replay_size=steps + max(steps // 4, 10_000))
+        fitting["learn_rewards"] = not np.isnan(episodes[0].rewards).all()
+        fitting["learn_agent"] = fitting["learn_rewards"] and options["actions"].get("discrete", [0])[0] != 1
+        fitting |= {} if "model" in keywords else OFFLINE.get(preset, {})
+        self = cls(RECORDINGS, preset, env_options=options | {"validation": validation}, **fitting | keywords)
+        if not self.trainer.replay.added.any():
+            for episode in held_out:  # so that a fault in one shows now
+                recorded.checked_steps(self._model, episode)
+            self._run.validation = held_out
+            self.add_episodes(training)
+            self._finish_opening(self._tensorboard)
+        return self
+
+    def _finish_opening(self, tensorboard: bool) -> None:
+        if tensorboard and extra("tensorboard", "tensorboard") and self.folder is None:
+            raise ValueError("TensorBoard's files go into the run's folder. Give a folder.")
+        self._tensorboard, space = tensorboard, self._model.observations.space
+        self._source.firsts[:] = [take(space, episode.observations, 0) for episode in self.validation]
 
     @classmethod
     def load(
@@ -97,6 +144,7 @@ class Experiment(ReadOnlyModel):
         update: int | None = None,
         replay: bool = True,
         salvage: bool = False,
+        tensorboard: bool = False,
         **changes: Any,
     ) -> Self:
         """Open a saved run, to look at or to train further, with `changes` to its settings; see docs/runs.md.
@@ -112,6 +160,7 @@ class Experiment(ReadOnlyModel):
         with self._opening(source):
             self._build(settings, split_keywords(changes)[1])
             self._run.load(saved, replay, salvage)
+            self._finish_opening(tensorboard)
         return self if update is None else self.at(update)
 
     @contextlib.contextmanager
@@ -171,6 +220,24 @@ class Experiment(ReadOnlyModel):
         folder = self._run.folder
         return folder is not None and (folder.path / INDEX).exists() and folder.has_moved_on()
 
+    @property
+    def has_simulator(self) -> bool:
+        """False if it was made by `from_data`."""
+        return self._source.name != RECORDINGS
+
+    @property
+    def validation(self) -> list[Episode]:
+        """The episodes that `from_data` has held out."""
+        return self._run.validation
+
+    def example(self, steps: int, seed: int = 0, policy: str = "agent") -> Episode:
+        """An episode to look at: a fresh one, at random if there is no agent, or else part of a held-out one."""
+        if self.has_simulator or not self.validation:
+            return self.record(steps, seed, policy if self._model.has("policy") else "random")
+        episode = self.validation[seed % len(self.validation)]
+        first = steps * (seed // len(self.validation) % max(len(episode) // steps, 1))
+        return episode.part(first, first + steps)
+
     def status(self) -> str:
         """The totals, and the mean score of the last few games."""
         return self.trainer.status()
@@ -200,6 +267,11 @@ class Experiment(ReadOnlyModel):
             "folder": self.folder.name if self.folder else "none, so nothing is saved",
         }
         return "\n".join([self.title, *(f"  {label:7} {text}" for label, text in facts.items() if text)])
+
+    def rendering_env(self) -> Any:
+        """Like `make_env`, in the render mode "rgb_array" if the environment is given by name."""
+        visit = _visit(self._source.rendering(), self.trainer, self._turns)
+        return policies.Seat(visit, self._name(None), self._player(random=False))
 
     def _usual_length(self) -> int | None:
         """That of the longest game, if games have been cut off at that length more than once."""
@@ -242,12 +314,14 @@ class Experiment(ReadOnlyModel):
             raise RuntimeError("A snapshot is only to look at. To train from it, save(folder) and pass that as init=.")
         if self._turns.closed:
             raise RuntimeError("This experiment is closed. Make a new one, or load it from its folder.")
-        if not collect and steps is not None:
-            raise ValueError("With collect=False no steps are taken. Give updates= or seconds= instead.")
+        if not (collect := collect and self.has_simulator) and steps is not None:
+            raise ValueError(
+                "With collect=False or without a simulator, no steps are taken. Give updates= or seconds= instead."
+            )
         if not collect and not self.trainer.replay.can_sample(length := self.settings.batch_length):
             raise ValueError(f"Replay holds no sequence of batch_length={length} steps. Call add_episodes() for more.")
         budget = loop.Budget(self.trainer, seconds=seconds, steps=steps, updates=updates)
-        with self._turns.training(self.trainer), self._run.training(self.stop):
+        with self._turns.training(self.trainer), self._board() as write, self._run.training(self.stop):
             saved = time.monotonic()
             for _ in loop.turns(budget, self._turns.stopping, progress):
                 self._source.borrower = None
@@ -257,14 +331,34 @@ class Experiment(ReadOnlyModel):
                 if self.folder and time.monotonic() - saved > self.settings.save_every:
                     self.save()
                     saved = time.monotonic()
+                write()
                 if callback is not None:
                     callback()
+            self.trainer.log_updates()
+            self._validate()
+
+    def _board(self) -> contextlib.AbstractContextManager[Callable[[], None]]:
+        if not (self._tensorboard and self.folder):
+            return contextlib.nullcontext(lambda: None)
+        self.save()  # a folder that holds other files must hold a run
+        return writing(self.trainer.rows, self.folder / "tensorboard", "step" if self.has_simulator else "update")
+
+    @functools.cached_property
+    def _held_out(self) -> validating.Validation:
+        return validating.Validation(self._model, self.validation)
+
+    def _validate(self) -> None:
+        latest = itertools.takewhile(lambda row: row["update"] == self.updates, reversed(self.trainer.rows))
+        if self.validation and self.updates and not any("val/loss" in row for row in latest):
+            self.trainer.log({"val/loss": self._held_out.loss()})
 
     def _keep_records(self, steps: int, updates: int, advise: bool) -> None:
         """Given the totals before the latest turn."""
         s = self.settings
         if s.eval_every and self.steps > steps and self.steps % s.eval_every == 0:
             self.trainer.log({"eval/score": float(self.evaluate(s.eval_episodes, seed=s.seed).mean())})
+        if self.updates > updates and self.updates % validating.EVERY == 0:
+            self._validate()
         if s.keep_every and self.updates > updates and self.updates % s.keep_every == 0:
             self._run.keep()
         if advise and self.updates > updates and self.updates % advice.EVERY == 0:
@@ -308,13 +402,13 @@ class Experiment(ReadOnlyModel):
             target = None if folder is None else RunFolder(folder)
             self._run.save(target, replay and not compact and not self._is_snapshot, compact)
 
-    def export(self, path: Folder, title: str | None = None) -> Path:
-        """Write a .html file in which anyone plays the tile model's dream, offline."""
-        if (path := Path(path).expanduser()).suffix.lower() != ".html":
-            raise ValueError(f"Cannot export {path.name!r}. End its name with .html.")
-        text = page.page(self, f"A dream of {self.title.removeprefix('Experiment on ')}" if title is None else title)
+    def export(self, path: Folder, title: str | None = None, *, greedy: bool = False) -> Path:
+        """Write the agent's step to an .onnx file, or the tile model's dream to an .html page that anyone can play."""
+        check_names("file ending", [kind := (path := Path(path).expanduser()).suffix.lower()], (".html", ".onnx"))
+        title = f"A dream of {self.title.removeprefix('Experiment on ')}" if title is None else title
+        data = page.page(self, title).encode() if kind == ".html" else onnx_policy(self._model, greedy)
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, "utf-8")
+        path.write_bytes(data)
         return path
 
     def close(self) -> None:

@@ -21,7 +21,7 @@ UNSAVED = ("device", "precision", "graphs", "compile", "env_workers", "env_timeo
 WIDTHS = ("deter", "hidden", "stoch", "classes", "depth", "units", "layers")
 # What a saved run's weights, replay and random streams were built for.
 FIXED: tuple[str, ...] = ("seed", "model", "size", *WIDTHS, "bins", "linked_prior", "memory", "image_net", "gain")
-FIXED += ("tile", "balance", "reward_gain", "key_kinds", "envs", "replay_size")
+FIXED += ("tile", "balance", "reward_gain", "key_kinds", "envs", "replay_size", "learn_rewards", "learn_agent")
 # Past these, even measuring what an experiment needs would take minutes.
 LIMITS = {"envs": 10_000, "layers": 100, "batch_size": 100_000, "batch_length": 10_000, "horizon": 1000, "tries": 1000}
 # What other libraries call them, for the message that refuses such a name.
@@ -83,6 +83,10 @@ class Settings(pydantic.BaseModel, frozen=True, extra="forbid"):
     )
 
     # Losses.
+    learn_rewards: bool = _setting(True, "Without it, the model has no reward head and no agent.")
+    learn_agent: bool = _setting(
+        True, "Without it, only the world model learns, and any environment is played at random."
+    )
     discount: Share = _setting(1 - 1 / 333, "γ, by which each later step's reward counts less.")
     return_lambda: Share = _setting(0.95, "λ. Higher values trust imagined rewards more, and the critic less.")
     horizon: Count = _setting(15, "Steps in each imagined rollout, or for which each tried action is held.")

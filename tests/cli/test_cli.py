@@ -20,7 +20,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import workbench as wb
 from tests.common import TINY, same_weights, trained
-from workbench.cli import flags, main, reporting
+from workbench.cli import flags, main
 from workbench.settings import Settings
 
 SCRIPT = str(Path(sysconfig.get_path("scripts"), "workbench"))
@@ -270,13 +270,31 @@ def test_values_are_literals_or_text():
 
 
 @pytest.mark.slow
-def test_reports_are_made_while_training(monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(reporting, "EVERY_SECONDS", -1)
-    exp = trained(updates=1, folder=tmp_path)
-    with reporting.reports(exp, True, board := tmp_path / "tensorboard") as callback:
-        exp.train(steps=80, progress=False, callback=callback)
-        scores = [event.value for event in EventAccumulator(str(board)).Reload().Scalars("score")]
-    assert scores == exp.metrics.score.dropna().tolist() and "updates" in capsys.readouterr().out
+def test_tensorboard_is_written_while_training(monkeypatch, tmp_path):
+    monkeypatch.setattr("workbench.runs.tensorboard.EVERY_SECONDS", -1)
+    exp, seen = trained(updates=1, folder=tmp_path, tensorboard=True), []
+
+    def look():
+        if exp.steps == 90:
+            seen.extend(
+                event.value for event in EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("score")
+            )
+
+    exp.train(steps=90 - exp.steps, progress=False, callback=look)
+    scores = exp.metrics.score.dropna().tolist()
+    assert scores and seen[: len(scores)] == scores
+    with pytest.raises(ValueError, match="Give a folder"):
+        trained(tensorboard=True)
+
+
+@pytest.mark.slow
+def test_report_compares_saved_runs(tmp_path):
+    for name in "ab":
+        trained(folder=tmp_path / name)
+    command = [SCRIPT, "report", "a", "b", "--horizons", "1", "3", "--games", "2", "--out", "card.csv", "card.tex"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0 and "score/greedy" in done.stdout, done.stderr
+    assert "\nb,error,3," in (tmp_path / "card.csv").read_text("utf-8") and (tmp_path / "card.tex").exists()
 
 
 @pytest.mark.slow

@@ -156,7 +156,7 @@ def test_with_continuous_actions_it_learns_the_world_and_says_that_it_has_no_age
     episode = exp.record(policy="random")
     assert len(exp.imagine(episode, 1, actions=episode.actions[1:])) == 3
     assert views.cells(exp, episode).edit(1, steps=2).observations.shape == (3, 5, 5, 1)
-    with pytest.raises(ValueError, match="not discrete.*policy='random'"):
+    with pytest.raises(ValueError, match="needs discrete actions.*policy='random'"):
         exp.evaluate(1)
 
 

@@ -94,6 +94,6 @@ def test_the_title_and_labels_stay_text(browser, tmp_path):  # noqa: F811
 def test_what_cannot_be_exported_is_refused(tmp_path):
     with pytest.raises(ValueError, match="preset='tiles'"):
         tiny().export(tmp_path / "play.html")
-    with pytest.raises(ValueError, match=r"\.html"):
+    with pytest.raises(ValueError, match=r"\.html, \.onnx"):
         trained().export(tmp_path / "play.txt")
     assert not list(tmp_path.iterdir())

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
-import importlib.util
+import importlib
 import signal
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
@@ -15,13 +16,16 @@ import gymnasium as gym
 import tyro
 from tyro.conf import OmitArgPrefixes, Positional, UseAppendAction, arg
 
+from workbench.checks import check_names
 from workbench.cli.flags import COUNT, FOLDER, NO_HINT, Count, Folder, Modules, Pairs, RunFlags, pairs, values
 from workbench.cli.lab import lab
-from workbench.cli.reporting import reports
+from workbench.data.readers import read_episodes
 from workbench.envs import resolve_name
 from workbench.experiment import Experiment
 from workbench.studies import sweeps
+from workbench.views import reporting
 
+LOG_SECONDS = 30  # between two lines of a log
 _REFUSALS = (ValueError, TypeError, ImportError, RuntimeError, FloatingPointError, MemoryError, gym.error.Error)
 
 
@@ -47,21 +51,26 @@ def train(
     """
     if seconds is None and steps is None and updates is None:
         raise ValueError("Say how much to train, with --seconds, --steps or --updates.")
-    if tensorboard and not importlib.util.find_spec("tensorboard"):
-        raise ImportError("--tensorboard needs a package that is missing. Run: pip install tensorboard")
     _import(run.modules)
     if env is not None:
         folder = folder or Path("runs", resolve_name(env).replace("/", "-"))
-        exp = Experiment(env, folder=folder, **run.keywords([env]))
+        exp = Experiment(env, folder=folder, tensorboard=tensorboard, **run.keywords([env]))
     elif folder is None:
         raise ValueError("Name an environment, as in `workbench train cartpole`, or a saved run with --folder.")
     elif run.preset or run.pixels or any(run.env_options):
         raise ValueError("A saved run keeps its --preset, --pixels and --env-options. Leave them out, or name ENV.")
     else:
-        exp = Experiment.load(folder, **run.keywords([]))
+        exp = Experiment.load(folder, tensorboard=tensorboard, **run.keywords([]))
 
-    terminal = sys.stderr.isatty()
-    with exp, reports(exp, not terminal, folder.expanduser() / "tensorboard" if tensorboard else None) as callback:
+    terminal, due = sys.stderr.isatty(), time.monotonic() + LOG_SECONDS
+
+    def callback() -> None:
+        nonlocal due
+        if not terminal and time.monotonic() > due:
+            print(exp.status(), flush=True)
+            due = time.monotonic() + LOG_SECONDS
+
+    with exp:
         print(exp, flush=True)
         exp.train(seconds=seconds, steps=steps, updates=updates, progress=terminal, callback=callback)
         print(f"Saved in {folder}: {exp.status()}")
@@ -127,6 +136,36 @@ def evaluate(
     print(f"Mean of {len(returns)} games: {returns.mean():g}", file=sys.stderr)
 
 
+def report(
+    folders: Annotated[Positional[tuple[str, ...]], arg(metavar="FOLDER ..."), NO_HINT],
+    out: Annotated[tuple[str, ...], arg(metavar="FILE ..."), NO_HINT] = (),
+    episodes: Annotated[str | None, arg(metavar="PATH"), NO_HINT] = None,
+    horizons: tuple[int, ...] = (1, 5, 15),
+    seed: Count = 0,
+    games: Count = 10,
+    modules: Modules = (),
+) -> None:
+    """Measure saved runs beside two baselines, and print the table.
+
+    Args:
+        folders: Saved runs, which may be training meanwhile.
+        out: Also write it to these .html, .csv, .tex or .png files.
+        episodes: Recordings to measure on, in place of the held-out or fresh episodes.
+        horizons: The steps ahead at which dreams are measured.
+        seed: Decides the episodes and the dreams.
+        games: How many games an agent plays for each score.
+        modules: Import a module of yours that registers the environment.
+    """
+    _import(modules)
+    check_names("file ending", [Path(path).suffix.lower() for path in out], (".html", ".csv", ".tex", ".png"))
+    with contextlib.ExitStack() as stack:
+        models = {folder: stack.enter_context(Experiment.load(folder, replay=False)) for folder in folders}
+        card = reporting.report(models, episodes and read_episodes(episodes), list(horizons), seed, games)
+    print(card, flush=True)
+    for path in out:
+        card.export(path)
+
+
 def main() -> None:
     words, jupyter_flags = sys.argv[1:], []
     if words[:1] == ["lab"] and "--" in words:
@@ -135,7 +174,7 @@ def main() -> None:
     warnings.formatwarning = lambda message, *_: f"workbench: warning: {message}\n"  # type: ignore[assignment]
     with _plain_refusals(), _exit_codes_of_signals():
         tyro.extras.subcommand_cli_from_dict(
-            {"train": train, "sweep": sweep, "evaluate": evaluate, "lab": open_lab},
+            {"train": train, "sweep": sweep, "evaluate": evaluate, "report": report, "lab": open_lab},
             prog="workbench",
             description="Train DreamerV3 on any Gymnasium environment, and look inside.",
             args=words,

@@ -20,13 +20,14 @@ class Episode:
     """n + 1 observations, and the n actions and rewards between them. Time is the first axis of every array.
 
     Nested observations and actions are dicts or tuples of such arrays. A list with one value per step is stacked.
+    Actions that are left out become zeros, and rewards NaN.
     `terminated` says whether it reached a terminal state (True) or was only cut off (False); None is unknown.
     `infos` holds the numbers that came in `info` with each observation, by key, with NaN where a step had none.
     """
 
     observations: Any
-    actions: Any
-    rewards: np.ndarray
+    actions: Any = None
+    rewards: Any = None
     terminated: bool | None = None
     infos: dict[str, np.ndarray] = field(default_factory=dict)
 
@@ -35,6 +36,11 @@ class Episode:
             if np.ndim(self.terminated) or self.terminated not in (True, False):
                 raise TypeError(f"terminated is one True or False for the whole episode, not {self.terminated!r}.")
             object.__setattr__(self, "terminated", bool(self.terminated))
+        if self.rewards is None:
+            object.__setattr__(self, "observations", time_first(self.observations))
+            object.__setattr__(self, "rewards", np.full(max(1, *lengths(self.observations)) - 1, np.nan))
+        if self.actions is None:
+            object.__setattr__(self, "actions", np.zeros(len(self.rewards), np.int64))
         object.__setattr__(self, "rewards", np.asarray(self.rewards, np.float64))
         if self.rewards.ndim != 1:
             raise ValueError(f"rewards must hold one number per step, but its shape is {self.rewards.shape}.")
@@ -50,8 +56,14 @@ class Episode:
     def __len__(self) -> int:
         return len(self.rewards)
 
+    def part(self, first: int, last: int) -> "Episode":
+        """From observation `first` up to observation `last`, or to the end."""
+        seen, infos = optree.tree_map(lambda x: x[first : last + 1], (self.observations, self.infos))  # type: ignore[arg-type, misc]
+        actions, rewards = optree.tree_map(lambda x: x[first:last], (self.actions, self.rewards))  # type: ignore[arg-type, misc]
+        return Episode(seen, actions, rewards, self.terminated if last >= len(self) else False, infos)
+
     def __repr__(self) -> str:
-        return f"<Episode of {len(self)} steps, return {self.rewards.sum():g}>"
+        return f"<Episode of {len(self)} steps{'' if np.isnan(total := self.rewards.sum()) else f', return {total:g}'}>"
 
 
 def numbers_in(info: Any, prefix: str = "") -> dict[str, np.ndarray]:

@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +30,22 @@ def episodes(dataset: Any, model: Model) -> Iterator[Episode]:
                 _check_meaning("Observation", dataset.observation_space, model.observations.space)
                 _check_meaning("Action", dataset.action_space, model.actions.space)
                 _warn_of_jpeg(dataset, model)
-            if data.terminations[:-1].any() or data.truncations[:-1].any():
-                raise ValueError("It goes on after a termination or truncation.")
-            yield Episode(data.observations, data.actions, data.rewards, bool(data.terminations[-1:].any()))
+            yield _episode(data)
         except ValueError as error:
             raise ValueError(f"Episode {number}: {error} Nothing was added.") from None
+
+
+def read(folder: Path, take_room: Callable[[Path, float], None]) -> Iterator[Episode]:
+    dataset = _open(folder)
+    leaves = (leaf for _, leaf in nested.leaves(dataset.observation_space, "").values() if leaf.shape is not None)
+    take_room(folder, dataset.total_steps * sum(np.prod(x.shape or ()) * np.dtype(x.dtype).itemsize for x in leaves))
+    return map(_episode, dataset.iterate_episodes())
+
+
+def _episode(data: Any) -> Episode:
+    if data.terminations[:-1].any() or data.truncations[:-1].any():
+        raise ValueError("It goes on after a termination or truncation.")
+    return Episode(data.observations, data.actions, data.rewards, bool(data.terminations[-1:].any()))
 
 
 def _open(name: str | os.PathLike[str]) -> Any:

@@ -31,7 +31,7 @@ def add_episodes(
         if not isinstance(episode, Episode):
             raise TypeError(f"Episode {number} is a {type(episode).__name__}, not an Episode. Nothing was added.")
         try:
-            steps = _steps(replay.model, episode)
+            steps = checked_steps(replay.model, episode)
         except ValueError as error:
             raise ValueError(f"Episode {number}: {str(error).rstrip('.')}. Nothing was added.") from None
         if replay.holds(digest := _digest(steps)):
@@ -69,7 +69,7 @@ def _stream_for(replay: Replay, load: np.ndarray, size: int, length: int) -> int
     return int(np.lexsort(preferences)[0])
 
 
-def _steps(model: Model, episode: Episode) -> Steps:
+def checked_steps(model: Model, episode: Episode) -> Steps:
     if not (count := len(episode)):
         raise ValueError("It has no steps")
     _check_keys("Observation", model.observations.space, episode.observations)
@@ -89,18 +89,19 @@ def _steps(model: Model, episode: Episode) -> Steps:
                 raise ValueError(f"the one of step {inside.argmin()} is outside {leaf}")
         except ValueError as error:
             raise ValueError(f"Action key {name!r}: {error}") from None
-    if not (finite := np.abs(episode.rewards) <= np.finfo(np.float32).max).all():
+    rewards = episode.rewards if model.settings.learn_rewards else np.zeros(count)
+    if not (finite := np.abs(rewards) <= np.finfo(np.float32).max).all():
         raise ValueError(f"The reward of step {finite.argmin()} is {episode.rewards[finite.argmin()]}")
-    if episode.terminated is None:
+    if episode.terminated is None and model.settings.learn_rewards:
         raise ValueError("Say how it ended: Episode(..., terminated=True), or False if it was only cut off")
     time = np.arange(count + 1)
     return {
         **{f"obs/{name}": value.numpy() for name, value in packed.items()},
         "action": np.pad(model.actions.from_env(episode.actions), [(1, 0), (0, 0)]),
-        "reward": np.pad(episode.rewards, (1, 0)).astype(np.float32),
+        "reward": np.pad(rewards, (1, 0)).astype(np.float32),
         "is_first": time == 0,
         "is_last": time == count,
-        "is_terminal": (time == count) & episode.terminated,
+        "is_terminal": (time == count) & bool(episode.terminated),
     }
 
 

@@ -10,6 +10,7 @@ from workbench.envs import opengl
 from workbench.envs.games import Game, Outcomes, as_game
 from workbench.envs.make import make_env
 from workbench.envs.names import resolve_name
+from workbench.envs.recordings import RECORDINGS, Recordings
 from workbench.envs.wrappers import Values, layers
 
 Env = str | Callable[[], Any]  # the function makes a gymnasium.Env, a VectorEnv or a pettingzoo.ParallelEnv
@@ -27,10 +28,11 @@ class EnvSource:
             raise TypeError(f"env must be a name or a function that makes a new environment, not {env!r}.")
         if options and not isinstance(env, str):
             raise ValueError("pixels and env_options are for an environment given by name. Set them in your function.")
-        self.env, self.options = resolve_name(env) if isinstance(env, str) else env, dict(options)
+        self.env, self.options = resolve_name(env) if isinstance(env, str) and env != RECORDINGS else env, dict(options)
         self.name = self.env if isinstance(self.env, str) else None
         self.training: list[Game] = []
         self.borrower: Visit | None = None  # the visit whose episode the training environment is in
+        self.firsts: list[Any] = []  # with recordings in place of an environment, some first observations
         self._needs_thread = False
         self._videos: set[tuple[str, str]] = set()
 
@@ -63,7 +65,13 @@ class EnvSource:
             while self.training:
                 closing.callback(self.training.pop().env.close)
 
+    def rendering(self) -> "EnvSource":
+        """One whose environments can be rendered, as far as a name can ask for that."""
+        return EnvSource(self.env, self.options | {"render_mode": "rgb_array"}) if self.name else self
+
     def _call(self) -> Any:
+        if self.env == RECORDINGS:
+            return Recordings(self.firsts, **self.options)
         return make_env(self.env, **self.options) if isinstance(self.env, str) else self.env()
 
     def _make(self) -> Game:

@@ -81,6 +81,9 @@ class Agent(Model):
         self.register_buffer("return_range", torch.zeros(2))
         if settings.tries:
             self.register_buffer("value_spreads", torch.zeros(2))
+        for method, head in ("policy", actor), ("predict_value", critic), ("predict_reward", reward):
+            if not self.has(method):
+                head.requires_grad_(False)
 
     # The networks, which a relative of DreamerV3 replaces.
 
@@ -202,13 +205,13 @@ class Agent(Model):
         return policy if mask is None else policy.masked(mask.to(self.device), taken)
 
     def choices(self, features: Tensor, mask: Tensor | None = None) -> Joint:
-        return self.policy(features, mask)
+        return self.policy(features, mask) if self.has("policy") else super().choices(features, mask)
 
     # Learning.
 
     def sample(self, replay: Any) -> Any:
         drawn = super().sample(replay)
-        if self.settings.tries:
+        if self.settings.tries and self.has("policy"):
             drawn = drawn._replace(batch=drawn.batch._replace(extra=lookahead.sample_recent(replay, self.settings)))
         return drawn
 
@@ -223,7 +226,10 @@ class Agent(Model):
         return super().loss_scale(name)
 
     def losses(self, batch: Batch) -> Losses:
-        return compute_losses(self, batch)
+        return compute_losses(self, batch, self.has("policy"))
+
+    def world_losses(self, batch: Batch) -> Terms:
+        return compute_losses(self, batch, with_agent=False).terms
 
     def total(self, terms: Terms) -> Tensor:
         """A key whose scale is 0 was drawn from detached features, so its decoder goes on learning at no cost."""

@@ -114,6 +114,12 @@ class Model(nn.Module):
         self.observations, self.actions, self.settings = observations, actions, settings
         self.encoder: Any = FlatEncoder(observations, settings.gain)
         self.replay_fields: dict[str, Any] = {}  # the shape and dtype of each field that `compress` changes
+        self.lacks: dict[str, str] = {}  # why it has none, for any `OPTIONAL` method that its class has
+        if not (settings.learn_agent and settings.learn_rewards):
+            why = "It learns none without actions and rewards, or with learn_agent=False. Give actions of your own."
+            self.lacks |= dict.fromkeys(["policy", "predict_value"], why)
+        if not settings.learn_rewards:
+            self.lacks["predict_reward"] = "It was trained without rewards."
         self.own: tuple[str, ...] = ("model",)  # the parts that are the user's
         self.register_buffer("_anchor", torch.zeros(()), persistent=False)
 
@@ -173,6 +179,18 @@ class Model(nn.Module):
             raise TypeError(f"{type(self).__name__}.loss must return a dict of tensors, as in {{'reward': error}}.")
         return Losses(joined(terms, dict(further)), states)
 
+    def held_out_losses(self, batch: Batch) -> Terms:
+        """The world model's, on the last `batch_length` steps of longer sequences."""
+        length = self.settings.batch_length
+        observed = Packed(each(batch.observation, lambda x: x[:, -length:]))
+        tokens = self.encoder(Packed(each(batch.observation, lambda x: x[:, :-length])))
+        states, _ = self.observe_sequence(batch.start, batch.action[:, :-length], tokens, batch.is_first[:, :-length])
+        start = each(states, lambda x: x[:, -1])
+        return self.world_losses(batch.at(slice(-length, None))._replace(observation=observed, start=start))
+
+    def world_losses(self, batch: Batch) -> Terms:
+        return self.losses(batch).terms
+
     def rates(self) -> dict[str, Rate]:
         """By weight. Muon takes each matrix of at least 16×16, by its module's `muon_share` if that has one."""
         rates = {}
@@ -226,14 +244,16 @@ class Model(nn.Module):
         """The modules that are the user's code."""
         return [self] if self.own else []
 
+    def has(self, method: str) -> bool:
+        """Whether it offers one of the `OPTIONAL` methods."""
+        return hasattr(self, method) and method not in self.lacks
+
     def require(self, *methods: str) -> None:
         """Refuse a call that needs some of the `OPTIONAL` methods, if this model lacks one."""
         for method in methods:
-            if not hasattr(self, method):
-                raise ValueError(
-                    f"This needs a model's {OPTIONAL[method]}, and {type(self).__name__} has none. "
-                    f"Give it the method {method}; see docs/models.md."
-                )
+            if not self.has(method):
+                why = self.lacks.get(method, f"Give it the method {method}; see docs/models.md.")
+                raise ValueError(f"This needs a model's {OPTIONAL[method]}, and {type(self).__name__} has none. {why}")
 
     def loss_scale(self, name: str) -> float:
         """A scale for "obs" holds for "obs/camera" too, unless that has its own."""
@@ -268,7 +288,7 @@ class Model(nn.Module):
     def choices(self, features: Tensor, mask: Tensor | None = None) -> Joint:
         """The distribution of the next action, over those that `mask` allows."""
         model: Any = self
-        if hasattr(model, "policy"):
+        if self.has("policy"):
             choices = Joint.of(model.policy(features), self.actions.components, features.shape[:-1])
         else:
             choices = uniform_policy(self.actions.components, features)

@@ -30,6 +30,8 @@ def sample_one_hot(probs: Tensor) -> Tensor:
 
 
 def sample_normal(mean: Tensor, deviation: Tensor) -> Tensor:
+    if torch.compiler.is_exporting():  # ONNX has no erfinv
+        return mean + deviation * torch.randn_like(mean)
     return mean + deviation * math.sqrt(2) * (2 * rng.uniform(mean.shape, mean.device) - (1 - 2**-24)).erfinv()
 
 

@@ -23,12 +23,13 @@ if TYPE_CHECKING:
 RETURN_PERCENTILES = (0.05, 0.95)
 
 
-def compute_losses(agent: Agent, batch: Batch) -> Losses:
+def compute_losses(agent: Agent, batch: Batch, with_agent: bool = True) -> Losses:
     """Everything that one update minimises. The agent is left as it is."""
     tokens = agent.encoder(batch.observation)
     states, dynamics_terms = agent.observe_sequence(batch.start, batch.action, tokens, batch.is_first, batch.blind)
     features = agent.sequence_features(states)
-    behaviour = (lookahead_losses if agent.settings.tries else actor_critic_losses)(agent, batch, states, features)
+    learn = lookahead_losses if agent.settings.tries else actor_critic_losses
+    behaviour = learn(agent, batch, states, features) if with_agent else Losses({}, states)
     terms = joined(
         prediction_losses(agent, features, batch),
         memory_losses(agent, features, tokens, batch),
@@ -37,6 +38,8 @@ def compute_losses(agent: Agent, batch: Batch) -> Losses:
         extra_losses(agent, features, batch.with_tokens(tokens)),
         behaviour.terms,
     )
+    if not agent.has("predict_reward"):
+        terms = {name: term for name, term in terms.items() if name not in ("rew", "rew/ahead")}
     if batch.weight is not None:
         terms |= {
             name: batch.weight * terms[name] for name in terms.keys() & {"rew", "rew/ahead", "con", *dynamics_terms}

@@ -55,9 +55,10 @@ class EpisodePanel(Panel):
         raise NotImplementedError
 
     def _episode(self, exp: Experiment, seed: int) -> Episode:
-        if not hasattr(exp.agent, "policy"):
+        if not exp.agent.has("policy"):
             self._policy.value = "random"
-        return exp.record(self._steps, seed, self._policy.value)
+        self._policy.layout.display = None if exp.has_simulator else "none"
+        return exp.example(self._steps, seed, self._policy.value)
 
     def _record(self) -> None:
         with self.replacing(self.body):
@@ -131,7 +132,7 @@ class LatentsPanel(EpisodePanel):
 
 
 class CellsPanel(EpisodePanel):
-    """For the grid and tile models: surprise as a heat map. Click a cell to erase or copy what it holds, and see the dream.
+    """For the grid and tile models: surprise as a heat map. Click a cell to erase or copy it, and see the dream.
 
     `edited` is the view of that dream.
     """

@@ -13,8 +13,8 @@ from workbench.panels.base import Panel, column, menu, note, refill, row
 from workbench.panels.session import Worker
 from workbench.panels.stage import Screen, Stage
 from workbench.panels.training import Source, session_of
-from workbench.views import Play
 from workbench.using.controls import Control
+from workbench.views import Play
 from workbench.views.view import MAX_TRACES
 
 TRACED_STEPS = 60
@@ -137,4 +137,6 @@ def _input(control: Control) -> widgets.ValueWidget:
     if not choices:
         return widgets.FloatSlider(control.resting, min=low, max=high, step=(high - low) / 40, description=name)
     options = {choice: index for index, choice in enumerate(choices)}
-    return widgets.ToggleButtons(options=options, value=control.resting, description=name, style={"button_width": "auto"})
+    return widgets.ToggleButtons(
+        options=options, value=control.resting, description=name, style={"button_width": "auto"}
+    )

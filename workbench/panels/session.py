@@ -177,7 +177,7 @@ class Session(Worker):
     def _save(self) -> None:
         if (exp := self.experiment).folder is not None:
             exp.save()
-        elif self.folder is not None and exp.steps:
+        elif self.folder is not None and (exp.steps or exp.updates):
             path = self.copies.get(exp) or numbered(self.folder, exp.title.removeprefix("Experiment on "), COPY, True)
             exp.save(path)
             self.copies[exp] = path

@@ -133,7 +133,7 @@ class TrainingPanel(Panel):
         exp, left = self.experiment, max(0, session.seconds - session.elapsed)
         if session.running:
             self._status.value = f"Training on {exp.agent.device}: {exp.status()}, {left:.0f} s left"
-        elif exp.steps:
+        elif exp.steps or exp.updates:
             self._status.value = f"Stopped at {exp.status()}. Start training carries on from there."
         else:
             self._status.value = "Ready. The model is untrained."
@@ -149,10 +149,10 @@ class TrainingPanel(Panel):
     def _draw_episode(self, exp: Experiment, may_play: bool) -> None:
         """Images come from one fixed game of random play; vectors, which cost little, from the agent's latest."""
         may_play |= exp.settings.envs > 1  # a lone environment may be a robot, whose episode that would cut short
-        if may_play and hasattr(exp.agent, "policy") and not exp.agent.observations.images:
-            self._episodes[exp] = exp.record(PREVIEW_STEPS)
+        if may_play and exp.agent.has("policy") and not exp.agent.observations.images:
+            self._episodes[exp] = exp.example(PREVIEW_STEPS)
         elif exp not in self._episodes:
-            self._episodes[exp] = exp.record(PREVIEW_STEPS, policy="random")
+            self._episodes[exp] = exp.example(PREVIEW_STEPS, policy="random")
         seen = views.reconstruction(exp, episode := self._episodes[exp])
         measures = {name: x for name in ("relative_error", "small_things") if not math.isnan(x := getattr(seen, name))}
         latest = itertools.takewhile(lambda row: row["update"] == exp.updates, reversed(exp.trainer.rows))
@@ -173,7 +173,7 @@ class TrainingPanel(Panel):
         if not len(score.x):
             score = score._replace(note="No training game has ended yet.")
         logged.sort(key=lambda chart: chart.title == views.METRICS["length"][0])  # after the losses
-        charts = [score, *(chart for chart in logged if len(chart.x))]
+        charts = [score] * exp.has_simulator + [*(chart for chart in logged if len(chart.x))]
         self._curves.show(View(title="Curves", charts=charts if self._all.value else charts[:MAIN_CURVES]))
         self._advice.value = warnings(exp.advice().values())
 

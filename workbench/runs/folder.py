@@ -22,7 +22,7 @@ _WITHOUT = {  # how to open a run without a file of this kind
     "latents": " Or open the rest with load(folder, replay=False).",
     "metrics": " Or open the rest with load(folder, salvage=True), or only the model with load(folder, replay=False).",
 }
-_DATA_FILE = re.compile(r"(state|metrics|steps|latents|kept)(-\d+)+\.(safetensors|json)")
+_DATA_FILE = re.compile(r"(state|metrics|steps|latents|kept|validation)(-\d+)+\.(safetensors|json)")
 
 
 class RunFolder:

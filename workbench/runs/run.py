@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from workbench.data import offline
+from workbench.data.episode import Episode
 from workbench.models.nested import prefixed, under
 from workbench.runs import identity, increments, migrations
 from workbench.runs.folder import RunFolder
@@ -19,6 +22,7 @@ from workbench.training.trainer import Trainer
 
 PACKAGES = ("dreamer-workbench", "torch", "numpy", "gymnasium", "ale-py")
 SECTIONS = ("counters", "collector", "replay")  # of the index, which hold what is no array in the trainer's state
+VALIDATION = "validation-000001.safetensors"
 
 _in_training: dict[Path, tuple["Run", Callable[[], None]]] = {}  # by this process, and how to stop each
 
@@ -35,6 +39,7 @@ class Run:
         self.changes: list[dict[str, Any]] = []  # to the settings or the environment, as the run was loaded again
         self.began_from: str | None = None  # what `init` took
         self.kept: dict[int, bytes | None] = {}  # snapshots by update; None once `home` holds one
+        self.validation: list[Episode] = []  # the episodes that are held out
         self._copies: dict[Path, RunFolder] = {}
 
     def describe(self) -> dict[str, Any]:
@@ -44,7 +49,7 @@ class Run:
         """The same history for another trainer, with no folder to save to."""
         run = Run(trainer, self.env, self.spaces)
         run.home, run.call, run.began_from = self.home, self.call, self.began_from
-        run.changes, run.kept = list(self.changes), dict(self.kept)
+        run.changes, run.kept, run.validation = list(self.changes), dict(self.kept), self.validation
         return run
 
     def take_over(self, folder: RunFolder) -> None:
@@ -119,6 +124,10 @@ class Run:
             raise ValueError(f"This run has no snapshot of update {update!r}. {choices}.")
         return safetensors.torch.load(self.kept[update] or self.home.read(_kept_name(update)))  # type: ignore[union-attr]
 
+    @property
+    def _spaces(self) -> tuple[Any, Any]:
+        return self.trainer.model.observations.space, self.trainer.model.actions.space
+
     def _write(self, folder: RunFolder, replay: bool, compact: bool) -> None:
         trainer, number, files = self.trainer, folder.index.get("number", 0) + 1, dict[str, int]()
         state = trainer.state_dict(replay, compact)
@@ -146,6 +155,13 @@ class Run:
                 files[name] = folder.index["files"][name]
             elif data or (self.home and name in self.home.index["files"]):
                 files |= folder.write(name, data or self.home.read(name))  # type: ignore[union-attr]
+        if self.validation and not compact:
+            if VALIDATION in folder.index.get("files", {}) and folder.is_whole(VALIDATION):
+                files[VALIDATION] = folder.index["files"][VALIDATION]
+            else:
+                files |= folder.write(
+                    VALIDATION, safetensors.numpy.save(offline.to_arrays(self.validation, *self._spaces))
+                )
         files |= folder.write(f"state-{number:06}.safetensors", _serialised(tensors))
         index["metrics"], metrics = increments.save_metrics(trainer.rows, folder, number)
         folder.commit(index | {"files": files | metrics})
@@ -169,6 +185,8 @@ class Run:
             increments.restore_replay(trainer.replay, folder)
         for name in index.get("frozen", ()):
             trainer.model.get_parameter(name).requires_grad_(False)
+        if VALIDATION in index["files"]:
+            self.validation = offline.from_arrays(safetensors.numpy.load(folder.read(VALIDATION)), *self._spaces)
         trainer.rows = folder.read_rows(salvage or not replay)
         self.kept, self.began_from, self.changes = _kept_in(folder), index.get("init"), list(index["changes"])
 

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from workbench.checks import Count, check_names, checked
+from workbench.checks import Count, check_names, checked, safe_csv
 from workbench.studies.groups import differing, grouped, read_runs
 from workbench.studies.published import read_published, seeds_in_steps
 
@@ -53,7 +53,7 @@ class Study:
 
     def to_csv(self) -> str:
         """`curves` and the metric's name as CSV. A label that a spreadsheet would run gets an apostrophe in front."""
-        return self.curves.assign(metric=self.metric).replace(r"^(\s*[=+@-])", r"'\1", regex=True).to_csv(index=False)
+        return safe_csv(self.curves.assign(metric=self.metric))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `curves` to a .csv file, or the figure to a .png, .pdf or .svg file."""

@@ -47,7 +47,7 @@ def advice(trainer: Trainer) -> dict[str, str]:
             f"reward was found; try entropy={10 * settings.entropy or 0.01:g}, a larger prefill, or an extra_reward."
         )
     patient, seeks_reward = trainer.updates >= settings.warmup + trainer.model.patience, settings.reward_scale > 0
-    if patient and seeks_reward and hasattr(trainer.model, "policy") and (scores := _no_better_than_random(rows)):
+    if patient and seeks_reward and trainer.model.has("policy") and (scores := _no_better_than_random(rows)):
         found["score"] = (
             f"The agent is not learning: after {trainer.updates:,} updates it scores {scores[1]:.3g}, no better than "
             f"random play's {scores[0]:.3g}. {_likeliest_cause(trainer, first, now)}"
@@ -113,7 +113,7 @@ def _predicted_share(trainer: Trainer) -> float:
     real = ~replay.arrays["is_first"][streams, positions][1:] & (streams[1:] == streams[:-1])
     before, after = ((streams[at][real], positions[at][real]) for at in (slice(-1), slice(1, None)))
     rewards = replay.arrays["reward"][after].astype(float)
-    if not hasattr(trainer.model, "predict_reward") or not rewards.size or not rewards.var():
+    if not trainer.model.has("predict_reward") or not rewards.size or not rewards.var():
         return 1.0
     with torch.no_grad(), Rng(0, replay.device).active(trainer.model.own_parts):
         model: Any = trainer.model

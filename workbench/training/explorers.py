@@ -30,4 +30,6 @@ def explore(model: Model, chosen: Tensor, last: Tensor, is_first: Tensor, mask: 
     if mask is not None:
         legal = mask[-rows:].to(device)
         uniform, held = uniform.masked(legal), held & ((last * ~legal).eq(0).all(-1) | ~legal.any(-1))
-    return torch.cat([chosen[:-rows], last.where(held[:, None], uniform.sample().where(slips[:, None], chosen[-rows:]))])
+    return torch.cat(
+        [chosen[:-rows], last.where(held[:, None], uniform.sample().where(slips[:, None], chosen[-rows:]))]
+    )

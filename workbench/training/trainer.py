@@ -72,7 +72,10 @@ class Trainer:
     def status(self) -> str:
         games = (row["score"] for row in reversed(self.rows) if "score" in row)
         scores = list(itertools.islice(games, LAST_GAMES))
-        return f"{self.steps:,} steps, {self.updates:,} updates" + (f", score {np.mean(scores):.1f}" if scores else "")
+        totals = f"{self.steps:,} steps, {self.updates:,} updates"
+        if not self.steps and (loss := next((row["val/loss"] for row in reversed(self.rows) if "val/loss" in row), 0)):
+            return f"{self.updates:,} updates, held-out loss {loss:.3g}"
+        return totals + (f", score {np.mean(scores):.1f}" if scores else "")
 
     def advance(self, collect: bool = True) -> None:
         """One update if one is due, else one step of one environment. Without `collect`, an update in any case."""

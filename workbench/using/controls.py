@@ -11,7 +11,6 @@ import gymnasium as gym
 import numpy as np
 
 from workbench.checks import check_names
-
 from workbench.models import nested
 from workbench.using.readonly import ReadOnlyModel
 

@@ -36,7 +36,7 @@ def dreams(
     `plans` are (steps, dreams, width) action vectors, or None for the actor's. All but the actions begin `context`
     steps before the start. A model with no reward head gives NaN.
     """
-    model.require("predict_observation", *["policy"] * (plans is None))
+    model.require("predict_observation", *["policy"] * (plans is None and model.actions.components != [(True, 1)]))
     seen, results = observe(model, episode, max(starts)), []
     values = seen.features.shape[-1] + sum(map(math.prod, model.observations.shapes.values()))
     check_memory(f"A dream of steps={steps:,}", len(starts) * steps * (8 * values + 4096))
@@ -51,8 +51,9 @@ def dreams(
 
 def predict(model: Model, name: str, features: Tensor) -> Any:
     """The "reward", the chance to "continue" or the "value" of each state, or None if the model has no such head."""
-    head = getattr(model, f"predict_{name}", None)
-    return head and shaped(f"predict_{name}", head(features), tuple(features.shape[:-1]))
+    if not model.has(method := f"predict_{name}"):
+        return None
+    return shaped(method, getattr(model, method)(features), tuple(features.shape[:-1]))
 
 
 def returns(model: Model, rewards: Any, continues: Any, values: Any) -> Tensor | None:

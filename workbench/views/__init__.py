@@ -1,4 +1,4 @@
-"""Looking inside a world model. Each view holds arrays, draws itself with matplotlib, and exports as PNG or GIF."""
+"""Looking inside a world model. Each view holds arrays, draws itself, and exports as PNG, GIF or MP4."""
 
 from workbench.views.comparing import reconstruction
 from workbench.views.dreaming import dream, horizon_error

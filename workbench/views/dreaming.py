@@ -5,17 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from workbench.checks import Count, Index, check_names, checked
 from workbench.data.episode import Episode, take
 from workbench.experiment import Experiment
 from workbench.using import inference
+from workbench.views import open_loop
 from workbench.views.comparing import frames, side_by_side, usual_variance
 from workbench.views.measures import share, small_things
 from workbench.views.view import Chart, View, counted
 
-CONTEXT = 5  # observed steps shown before the branch point
 _ACTION_SOURCES = {"recorded": "the recorded actions", "agent": "the agent's actions"}
 
 
@@ -65,7 +64,7 @@ def dream(
         actions, vectors = inference.planned(agent, actions, steps)
         plans, steps = vectors[:, None].expand(-1, futures, -1), len(vectors)
 
-    context = min(start, CONTEXT)
+    context = min(start, open_loop.CONTEXT)
     with inference.looking(agent, seed) as model:
         dreams = inference.dreams(model, episode, [start] * futures, steps, plans, context)
     drawn, taken, rewards, _ = zip(*dreams, strict=True)
@@ -87,7 +86,7 @@ def dream(
     return Dream(
         title=f"Observed up to step {start}, then dreamed for {counted(steps, 'step')} under {whose}",
         captions=[f"Step {t}: " + ("observed" if t <= start else f"dreamed, {t - start} ahead") for t in time],
-        charts=[_error_chart(wrong, error, baseline, note), reward],
+        charts=[_error_chart(wrong, error, baseline, note), reward][: 1 + agent.has("predict_reward")],
         futures=episodes,
         error=error,
         baseline=baseline,
@@ -105,11 +104,9 @@ def horizon_error(
     """
     if steps > len(episode):
         raise ValueError(f"This episode has only {len(episode)} steps. Lower steps={steps}, or record a longer one.")
-    starts = np.unique(np.linspace(min(CONTEXT, len(episode) // 4), len(episode) - 1, branches).astype(int)).tolist()
-    vectors = inference.action_vectors(exp.agent, episode.actions, len(episode))
-    plans = vectors[(torch.arange(steps)[:, None] + torch.tensor(starts)).clamp(max=len(episode) - 1)]
-    with inference.looking(exp.agent, seed) as model:
-        drawn = [observations for observations, *_ in inference.dreams(model, episode, starts, steps, plans)]
+    starts = open_loop.branch_points(episode, branches)
+    plans = open_loop.plans_from(inference.action_vectors(exp.agent, episode.actions, len(episode)), starts, steps)
+    drawn = open_loop.dream_from(exp.agent, episode, starts, plans, seed)
     dreams = list(zip(starts, drawn, strict=True))
     error, baseline = _errors(exp, episode, dreams, steps)
     videos = {start: frames(exp, drawn) for start, drawn in dreams}
@@ -127,20 +124,12 @@ def horizon_error(
 
 def _errors(exp: Experiment, episode: Episode, dreams: Sequence[tuple[int, Any]], steps: int) -> np.ndarray:
     """The mean errors of (start, observations) `dreams`, and of holding each start: (2, steps + 1)."""
-
-    def flat(observations: Any) -> dict[str, np.ndarray]:
-        return {name: x.flatten(1).numpy(force=True) for name, x in exp.agent.observations.pack(observations).items()}
-
-    real, sums, counts = flat(episode.observations), np.zeros((2, steps + 1)), np.zeros(steps + 1)
-    scales = {name: variance for name, x in real.items() if (variance := usual_variance(exp, name, x))}
-    for start, observations in dreams:
-        model = flat(observations)
-        for name, scale in scales.items():
-            truth = real[name][start : start + steps + 1].astype(float)
-            guesses = model[name][: len(truth)], truth[:1]
-            sums[:, : len(truth)] += [np.square(guess - truth).mean(1) / scale for guess in guesses]
-            counts[: len(truth)] += 1
-    return sums / np.where(counts, counts, np.nan)
+    real, starts = open_loop.flat(exp.agent, episode.observations), [start for start, _ in dreams]
+    variances, errors = {name: usual_variance(exp, name, values) for name, values in real.items()}, []
+    for guesses in [open_loop.flat(exp.agent, x) for _, x in dreams], open_loop.held(real, starts):
+        sums, counts = open_loop.squared_errors(real, starts, guesses, steps)
+        errors.append(open_loop.relative(sums, variances) / np.where(counts, counts, np.nan))
+    return np.array(errors)
 
 
 def _error_chart(title: str, error: np.ndarray, baseline: np.ndarray, note: str) -> Chart:

@@ -168,7 +168,7 @@ class Cells(StateView):
             places = self._around(target, reach).items()
             moves += [(sources.get(offset), place) for offset, place in places if source is None or offset in sources]
         rows, agent = {}, self._exp.agent
-        idle = None if hasattr(agent, "policy") else torch.zeros(steps, 1, agent.actions.width, device=agent.device)
+        idle = None if agent.has("policy") else torch.zeros(steps, 1, agent.actions.width, device=agent.device)
         for label, edits in ("Unedited", []), ("Edited", moves):
             with inference.looking(agent, seed) as model:
                 features = model.imagine_sequence(agent.edit_cells(self._states, step, edits), steps, idle)[0][:, 0]
@@ -194,7 +194,9 @@ class Cells(StateView):
 def cells(exp: Experiment, episode: Episode, seed: Index = 0) -> Cells:
     """Where in each frame of `episode` the grid model or the tile model saw what it had not predicted."""
     if (grid := getattr(exp.agent, "cell_grid", None)) is None:
-        raise ValueError("This model's state is not a grid of cells. Use the grid or tiles preset, or the latents view.")
+        raise ValueError(
+            "This model's state is not a grid of cells. Use the grid or tiles preset, or the latents view."
+        )
     time, heats, features = np.arange(len(episode) + 1), [], []
     with inference.looking(exp.agent, seed) as model:
         seen = inference.observe(model, episode, len(episode))

@@ -11,6 +11,11 @@ from workbench.views.view import Chart, View, counted
 METRICS = {  # column: title, meaning, what healthy looks like
     "score": ("Score", "A training game's return; in Atari, before clipping.", "rises, once the model is good."),
     "eval/score": ("Evaluation score", "The mean return of fresh games, every eval_every steps.", "follows the score."),
+    "val/loss": (
+        "Held-out loss",
+        "The world model's loss on episodes that it does not train on.",
+        "falls. If it rises while the total loss falls, the model is learning the data by heart.",
+    ),
     "relative_error": (
         "Relative error",
         "Reconstruction error over that of the mean frame.",
@@ -23,6 +28,13 @@ METRICS = {  # column: title, meaning, what healthy looks like
         "What an observation adds to the prediction; for the RSSM, in nats.",
         "rises as the state fills, then eases. An RSSM stuck at free_nats is empty, or foresees all.",
     ),
+    "loss/world/tile": (
+        "Tile loss",
+        "The surprise at what a cell changes into, in the hardest frames.",
+        "falls to about 1.",
+    ),
+    "loss/world/change": ("Change loss", "The surprise at whether a cell changes.", "falls to about 0.1."),
+    "entries": ("Dictionary entries", "The tiles that the model knows.", "rises ever more slowly."),
     "length": ("Game length", "The steps in a training game.", "grows where staying alive pays."),
     "loss": ("Total loss", "The weighted sum that is minimised.", "falls, mostly with the reconstruction loss."),
     "loss/rep": ("Representation loss", "The same KL, training the posterior.", "follows the dynamics loss."),
@@ -38,6 +50,7 @@ METRICS = {  # column: title, meaning, what healthy looks like
         "falls, unless it is luck.",
     ),
     "explorer/score": ("Explorers' score", "The return of a game that was played at random.", "stays level."),
+    "lapsing/score": ("Score with lapses", "The return of a game in which the agent had lapses.", "follows the score."),
     "entropy": (
         "Policy entropy",
         "How undecided the actor is, in nats.",

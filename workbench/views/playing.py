@@ -8,17 +8,21 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import torch
+from PIL import Image
 
 from workbench.checks import Count, Index, checked
 from workbench.data.episode import Episode, stack, take
 from workbench.data.masks import legal_actions
+from workbench.envs.offscreen import render_offscreen
+from workbench.envs.recordings import NO_SIMULATOR
 from workbench.experiment import Experiment
 from workbench.models.distributions import Categorical
 from workbench.using import inference, policies
-from workbench.views.comparing import side_by_side
 from workbench.using.controls import Controls
+from workbench.views.comparing import side_by_side
 from workbench.views.view import Bars, Chart, View, counted
 
+RENDERED = 400  # pixels, to which the longer side of an environment's picture is reduced
 MAX_SHOWN = 200  # steps that `Play.view` can show
 
 
@@ -31,8 +35,11 @@ class Watch(View):
 
 
 @checked
-def watch(exp: Experiment, steps: Count = 300, seed: Index = 0) -> Watch:
-    """Play the episode of `exp.record(steps, seed)`, and keep what the agent thought at each step."""
+def watch(exp: Experiment, steps: Count = 300, seed: Index = 0, *, render: bool = False) -> Watch:
+    """Play the episode of `exp.record(steps, seed)`, and keep what the agent thought at each step.
+
+    With `render`, the environment's own picture is the first video.
+    """
     exp.agent.require("predict_observation", "policy", "predict_value")
     agent, player, controls, states, masks = exp.agent, exp.policy(seed), Controls(exp), [], []
 
@@ -40,11 +47,13 @@ def watch(exp: Experiment, steps: Count = 300, seed: Index = 0) -> Watch:
         action, legal = player(observation, info), legal_actions(agent.actions, observation, info)
         masks.append(np.ones(agent.actions.width, bool) if legal is None else legal)
         states.append(player.state)
+        pictures.extend([_picture(env)] if render else [])
         return action
 
-    with contextlib.closing(exp.make_env()) as env:
+    pictures: list[np.ndarray] = []
+    with contextlib.closing(exp.rendering_env() if render else exp.make_env()) as env:
         episode = policies.record(act, env, steps, seed)
-    act(take(agent.observations.space, episode.observations, -1), {})
+        act(take(agent.observations.space, episode.observations, -1), {})
     time = np.arange(len(states))
     with inference.looking(agent, seed) as model:
         features = torch.cat([model.features(state) for state in states])
@@ -83,6 +92,8 @@ def watch(exp: Experiment, steps: Count = 300, seed: Index = 0) -> Watch:
 
     doing = [f"takes {controls.label(settings)}" for settings in taken] + ["the end"]
     outcome = f"return {episode.rewards.sum():.4g} in {counted(len(episode), 'step')}"
+    fields = side_by_side(exp, time, {"Real": episode.observations, "Reconstructed": drawn})
+    fields["videos"] = ({"Environment": np.stack(pictures)} if render else {}) | fields["videos"]
     return Watch(
         title=f"The agent after {counted(exp.updates, 'update')}: {outcome}",
         captions=[f"Step {step}: value {values[step]:.3g}, {doing[step]}" for step in time],
@@ -92,8 +103,17 @@ def watch(exp: Experiment, steps: Count = 300, seed: Index = 0) -> Watch:
         policy=policy,
         values=values,
         rewards=rewards,
-        **side_by_side(exp, time, {"Real": episode.observations, "Reconstructed": drawn}),
+        **fields,
     )
+
+
+def _picture(seat: Any) -> np.ndarray:
+    if (env := seat.game.env).render_mode != "rgb_array":
+        raise ValueError("render=True needs an environment that your function makes with render_mode='rgb_array'.")
+    picture = np.asarray(render_offscreen(env))
+    shown = Image.fromarray((255 * picture).astype(np.uint8) if picture.dtype.kind == "f" else picture)
+    shown.thumbnail((RENDERED, RENDERED))
+    return np.asarray(shown)
 
 
 class Play:
@@ -108,6 +128,8 @@ class Play:
     @checked
     def __init__(self, exp: Experiment, seed: Index = 0, sync_every: Count | None = None) -> None:
         exp.agent.require("predict_observation")
+        if not exp.has_simulator:
+            raise RuntimeError(NO_SIMULATOR)
         self.experiment, self.sync_every, self.controls, self.closed = exp, sync_every, Controls(exp), False
         self._seed, self._random = seed, np.random.default_rng(seed)
         self._observer = exp.policy(seed)  # its state is what the model makes of the real game

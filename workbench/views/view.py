@@ -4,7 +4,7 @@ import io
 import math
 import os
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -17,6 +17,7 @@ from PIL import Image
 from pydantic import Field
 
 from workbench.checks import Positive, checked
+from workbench.views.movies import MOVIES
 
 COLOURS = ("#2f86d6", "#e8821e")  # readable on light and dark backgrounds
 MAX_POINTS, MAX_TRACES = 400, 4
@@ -78,11 +79,11 @@ class View:
     def export(
         self, path: str | os.PathLike, step: int | None = None, fps: Annotated[Positive, Field(ge=0.1, le=50)] = 10
     ) -> Path:
-        """Write `figure(step)` to a .png file, or every step to a .gif."""
+        """Write `figure(step)` to a .png file, or every step to a .gif or an .mp4."""
         path = Path(path).expanduser()
-        if (kind := path.suffix.lower()) not in (".png", ".gif"):
-            raise ValueError(f"Cannot export {path.name!r}. End its name with .png or .gif.")
-        data = self.png(step) if kind == ".png" else _Drawing(self, self.steps[0]).gif(fps)
+        if (kind := path.suffix.lower()) not in (".png", *MOVIES):
+            raise ValueError(f"Cannot export {path.name!r}. End its name with .png, .gif or .mp4.")
+        data = self.png(step) if kind == ".png" else MOVIES[kind](_Drawing(self, self.steps[0]).pages(), fps)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(data)
         return path
@@ -161,24 +162,19 @@ class _Drawing:
             cursor.set_xdata([self.view.steps[index]] * 2)
         return [self.caption, *self.cursors, *self.images, *(patch for patches in self.bars for patch in patches)]
 
-    def gif(self, fps: float) -> bytes:
+    def pages(self) -> Iterator[np.ndarray]:
         """Every step. What stays the same is drawn once."""
         canvas: Any = FigureCanvasAgg(self.figure)
         for artist in self.move(0):
             artist.set_visible(False)
         canvas.draw()
         still = canvas.copy_from_bbox(self.figure.bbox)
-
-        def page(index: int) -> Image.Image:
+        for index in range(len(self.view.steps)):
             canvas.restore_region(still)
             for artist in self.move(index):
                 artist.set_visible(True)
                 self.figure.draw_artist(artist)
-            return Image.fromarray(np.asarray(canvas.buffer_rgba())[..., :3]).quantize(method=Image.Quantize.FASTOCTREE)
-
-        buffer, pages = io.BytesIO(), map(page, range(len(self.view.steps)))
-        next(pages).save(buffer, format="gif", save_all=True, append_images=pages, duration=1000 / fps, loop=0)
-        return buffer.getvalue()
+            yield np.asarray(canvas.buffer_rgba())[..., :3]
 
     def _write(self, top: float, text: str) -> Any:
         return self.figure.text(_MARGIN / _WIDTH, 1 - top / self.height, text, **_TEXT)

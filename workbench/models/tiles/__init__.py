@@ -65,12 +65,17 @@ class Tiles(Model):
         _check(observations, settings, parts)
         self.encoder = Dictionary(observations.images[0], settings.tile, settings.classes)
         if self.encoder.width > MOST_CELLS:
-            raise ValueError(f"That makes {self.encoder.width:,} tiles a frame, and the limit is {MOST_CELLS:,}. Raise tile.")
+            raise ValueError(
+                f"That makes {self.encoder.width:,} tiles a frame, and the limit is {MOST_CELLS:,}. Raise tile."
+            )
         self.scene, self.world = Scene(self.encoder), World(self.encoder, actions.width, settings)
         self.average = copy.deepcopy(self.world).requires_grad_(False)
         self.register_buffer("updates", torch.zeros((), dtype=torch.int64))
         self.replay_fields = {f"obs/{self.encoder.name}": ((self.encoder.width,), np.int16)}
-        self.has_agent = all(discrete for discrete, _ in actions.components)
+        if not all(discrete for discrete, _ in actions.components):
+            why = "Its agent needs discrete actions. Give your own or policy='random', or train with preset='grid'."
+            self.lacks |= dict.fromkeys(["policy", "predict_value"], why)
+        self.has_agent = self.has("policy")
         if self.has_agent:
             self.player = Player(self.encoder, actions.components, settings)
             self.slow = copy.deepcopy(self.player).requires_grad_(False)
@@ -80,22 +85,19 @@ class Tiles(Model):
         return len(observations.keys) == len(observations.images) == 1
 
     def describe(self) -> str:
-        agent = "a model-free agent" if self.has_agent else "no agent, as the actions are not discrete"
+        agent = "a model-free agent" if self.has_agent else "no agent, which needs rewards and discrete actions"
         return "{}×{} tiles (not DreamerV3) and {}".format(*self.encoder.grid, agent)
-
-    def require(self, *methods: str) -> None:
-        if not all(hasattr(self, method) for method in methods):
-            raise ValueError(
-                "With actions that are not discrete, the tile model has no agent. Give actions of your own or "
-                "policy='random', or train with preset='grid'."
-            )
 
     # Watching and dreaming.
 
     def initial(self, rows: int) -> State:
         cells, zeros = self.encoder.width, self._anchor.new_zeros
         past = {"tiles": zeros(rows, PAST, cells).long() - 1, "ages": zeros(rows, cells).long()}
-        return past | {"actions": zeros(rows, PAST - 1, self.actions.width), "reward": zeros(rows), "ending": zeros(rows)}
+        return past | {
+            "actions": zeros(rows, PAST - 1, self.actions.width),
+            "reward": zeros(rows),
+            "ending": zeros(rows),
+        }
 
     def observe(self, state: State, action: Tensor, tokens: Tensor) -> tuple[State, Terms]:
         """The reward and the ending are those that it expected before it saw the frame."""
@@ -106,7 +108,9 @@ class Tiles(Model):
 
     def imagine(self, state: State, action: Tensor) -> State:
         unknown = state["tiles"] < 0
-        return self.average.dream(self.encoder, self.scene, state | {"tiles": self.scene.usual.where(unknown, state["tiles"])}, action)
+        return self.average.dream(
+            self.encoder, self.scene, state | {"tiles": self.scene.usual.where(unknown, state["tiles"])}, action
+        )
 
     def features(self, state: State) -> Tensor:
         outcome = torch.stack([state["reward"], state["ending"]], 1)
@@ -147,19 +151,17 @@ class Tiles(Model):
         data = self.average.for_browser(self.encoder, self.scene) | {"first": first.long()}
         return (Path(__file__).parent / "dream.js").read_text("utf-8"), data
 
-    # The agent. Without one, these properties are missing.
+    # The agent.
 
-    @property
-    def policy(self) -> Any:
-        widths = self.slow.widths
-        return lambda x: [torch.distributions.Categorical(logits=one) for one in self._play(x)[1].split(widths, -1)]
+    def policy(self, features: Tensor) -> list[torch.distributions.Categorical]:
+        return [torch.distributions.Categorical(logits=x) for x in self._play(features)[1].split(self.slow.widths, -1)]
 
-    @property
-    def predict_value(self) -> Any:
-        slow = self.slow
-        return lambda features: self._play(features, slow)[0] * self.scene.reward_unit
+    def predict_value(self, features: Tensor) -> Tensor:
+        return self._play(features)[0] * self.scene.reward_unit
 
-    def act(self, state: State, action: Tensor, packed: Packed, is_first: Tensor, mask: Any = None) -> tuple[State, Tensor]:
+    def act(
+        self, state: State, action: Tensor, packed: Packed, is_first: Tensor, mask: Any = None
+    ) -> tuple[State, Tensor]:
         """Training acts with the latest weights, whose changes explore. Everything else takes their slow average."""
         past = state["tiles"].where(~is_first.to(self.device)[:, None, None], -1)
         action = action.to(self.device) * ~is_first.to(self.device)[:, None]
@@ -193,7 +195,7 @@ class Tiles(Model):
     # Learning.
 
     def sample(self, replay: Any) -> Any:
-        """Uniform sequences for the agent, and as their `extra` half as many steps for the world, drawn by their last loss."""
+        """Sequences for the agent, and as their `extra` half as many steps for the world, drawn by their last loss."""
 
         def priority(slots: Any) -> np.ndarray:
             surprise = replay.arrays["state/surprise"][slots]
@@ -217,6 +219,14 @@ class Tiles(Model):
         terms, metrics = agent_losses((self.player, self.slow), self.encoder, self.scene, batch, self.settings)
         return losses._replace(terms=losses.terms | terms, metrics=losses.metrics | metrics)
 
+    def held_out_losses(self, batch: Batch) -> Terms:
+        tiles = self.encoder(Packed({name: x[:, -WINDOW:] for name, x in batch.observation.items()}))
+        start, ones = self.to_replay(batch.start), torch.ones_like(batch.reward[:, :1])
+        last = batch.at(slice(-WINDOW, None))._replace(
+            observation=Packed({self.encoder.name: tiles}), start=start, weight=ones
+        )
+        return world_losses(self.average, self.encoder, self.scene, last).terms
+
     def rates(self) -> dict[str, Rate]:
         return {
             name: Rate(self.settings.actor_lr_share if name.startswith("player") else 1, rate.muon_share, WEIGHT_DECAY)
@@ -235,9 +245,15 @@ class Tiles(Model):
 def _check(observations: Observations, settings: Settings, parts: Mapping[str, Any]) -> None:
     if not Tiles.suits(observations):
         keys = ", ".join(f"{key.name!r} ({key.kind})" for key in observations.keys)
-        fix = "preset='grid', or leave keys out with key_kinds" if observations.images else "preset='quick', or pixels=True"
+        fix = (
+            "preset='grid', or leave keys out with key_kinds"
+            if observations.images
+            else "preset='quick', or pixels=True"
+        )
         raise ValueError(f"The tile model takes one image, and this observation has {keys}. Use {fix}.")
     if parts:
         raise ValueError(f"The tile model has no place for {', '.join(parts)}. Use preset='grid' or 'quick' for that.")
     if settings.classes > MOST_ENTRIES or settings.batch_length < 3 or not settings.entropy:
-        raise ValueError(f"The tile model needs classes up to {MOST_ENTRIES:,}, batch_length from 3 and entropy above 0.")
+        raise ValueError(
+            f"The tile model needs classes up to {MOST_ENTRIES:,}, batch_length from 3 and entropy above 0."
+        )

@@ -45,7 +45,9 @@ def world_losses(world: World, dictionary: Dictionary, scene: Scene, batch: Batc
     logits = world.choices(context, hidden[:count], own, scene.usual[cells[:count]], dictionary.size)
     which = counts[:count] * F.cross_entropy(logits, following.take(changing), reduction="none")
     paid = real * F.cross_entropy(context.rewards, reward_class(reward), reduction="none")
-    ended = real * F.binary_cross_entropy_with_logits(context.ending, batch.is_terminal[:, -1].float(), reduction="none")
+    ended = real * F.binary_cross_entropy_with_logits(
+        context.ending, batch.is_terminal[:, -1].float(), reduction="none"
+    )
 
     errors = (whether + F.pad(which, (0, count))).detach() * (state["tiles"] == true["tiles"]).all(1).take(drawn)
     surprise, place = torch.zeros_like(odds).flatten().scatter_reduce(0, drawn, errors, "amax").view_as(odds).max(1)

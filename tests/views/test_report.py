@@ -1,0 +1,147 @@
+"""Each measure of the report, on models whose answers are known."""
+
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+
+import workbench as wb
+from tests.common import TINY, tiny
+from workbench import views
+
+ENDING = 0.05
+
+
+class Walk(gym.Env):
+    """x moves by the action and some noise. The reward is x, and any step may be the last."""
+
+    observation_space, action_space = gym.spaces.Box(-np.inf, np.inf, (1,)), gym.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, noise=1.0):
+        self.noise = noise
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x = np.float32(self.np_random.normal(size=1))
+        return self.x, {}
+
+    def step(self, action):
+        self.x = np.float32(self.x + action + self.noise * self.np_random.normal())
+        return self.x, float(self.x[0]), self.np_random.random() < ENDING, False, {}
+
+
+def known(noise=1.0, push=1.0, drift=0.0, ending=ENDING):
+    class Known(wb.Model):
+        defaults = {"gain": None, "reward_gain": None}
+
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.unused = torch.nn.Parameter(torch.zeros(7))
+
+        def initial(self, rows):
+            return {"x": torch.zeros(rows, 1)}
+
+        def observe(self, state, action, tokens):
+            return {"x": tokens.sign() * tokens.abs().expm1()}, {}
+
+        def imagine(self, state, action):
+            return {"x": state["x"] + push * action + drift + noise * torch.randn_like(state["x"])}
+
+        def features(self, state):
+            return state["x"]
+
+        def loss(self, features, batch):
+            return {"none": self.unused.square()}
+
+        def predict_observation(self, features):
+            return features
+
+        def predict_reward(self, features):
+            return features[..., 0]
+
+        def predict_continue(self, features):
+            return torch.full(features.shape[:-1], 1 - ending)
+
+    return wb.Experiment(Walk, model=Known, **TINY)
+
+
+def walks(noise, count):
+    exp = tiny(lambda: Walk(noise))
+    return [exp.record(seed=seed, policy="random") for seed in range(count)]
+
+
+def values(card):
+    return card.table.fillna({"horizon": 0}).set_index(["model", "measure", "horizon"]).sort_index()
+
+
+def test_errors_and_the_gain_from_actions_without_noise():
+    episodes = walks(0, 40)
+    models = {"exact": known(0), "drifts": known(0, drift=0.5), "deaf": known(0, push=0)}
+    table = values(wb.report(models, episodes, horizons=(1, 4)))
+    found, variance = table.value, np.concatenate([episode.observations for episode in episodes]).var()
+    for ahead in 1, 4:
+        assert found["exact", "error", ahead] < 1e-9 and found["linear", "error", ahead] < 1e-9
+        assert found["drifts", "rmse/observation", ahead] == pytest.approx(0.5 * ahead, rel=1e-4)
+        assert found["drifts", "error", ahead] == pytest.approx((0.5 * ahead) ** 2 / variance, rel=1e-4)
+        assert found["last", "error", ahead] == pytest.approx(found["deaf", "error", ahead], rel=1e-4)
+        assert found["last", "rmse/observation", ahead] == pytest.approx((ahead / 3) ** 0.5, rel=0.2)
+        assert found["exact", "action_gain", ahead] == pytest.approx(1) and found["deaf", "action_gain", ahead] == 0
+    assert found["drifts", "reward_rmse", 1] == pytest.approx(0.5, rel=1e-4) and found["exact", "parameters", 0] == 7
+    low, value, high = table.loc[("last", "error", 4), ["low", "value", "high"]]
+    assert 0.6 * value < low < value < high < 1.5 * value
+
+
+def test_coverage_and_the_calibration_of_endings():
+    models = {"true": known(), "sure": known(noise=0.2, ending=3 * ENDING)}
+    found = values(wb.report(models, episodes := walks(1, 60), horizons=[2])).value
+    assert found["true", "coverage", 2] == pytest.approx(0.8, abs=0.06) and found["sure", "coverage", 2] < 0.35
+    ratio = ENDING * sum(map(len, episodes)) / len(episodes)
+    assert found["true", "ending_ratio", 1] == pytest.approx(ratio, rel=1e-4)
+    assert found["sure", "ending_ratio", 1] == pytest.approx(3 * ratio, rel=1e-4)
+    assert found["true", "ending_brier", 1] == pytest.approx(ENDING * (1 - ENDING), rel=0.25)
+
+
+def test_horizon_error_is_the_same_measure():
+    exp, (episode,) = known(0, drift=0.5), [max(walks(0, 5), key=len).part(0, 20)]
+    found = values(wb.report(exp, episode, horizons=[3])).value
+    view = views.horizon_error(exp, episode, 3, branches=8)
+    assert (view.error[3], view.baseline[3]) == pytest.approx((found["model", "error", 3], found["last", "error", 3]))
+
+
+def test_an_agent_gets_three_scores():
+    exp = tiny()
+    found = values(wb.report(exp, horizons=[1], games=3, seed=4)).value["model"]
+    assert found["score", 0] == pytest.approx(exp.evaluate(3, 4).mean()) and 8 < found["score/random", 0] < 60
+    assert found["score/greedy", 0] == pytest.approx(exp.evaluate(3, 4, greedy=True).mean())
+
+
+@pytest.mark.slow
+def test_a_model_that_knows_the_ball_keeps_its_small_things():
+    exp = wb.Experiment.load(Path(__file__).parents[2] / "notebooks" / "models" / "pong", replay=False, device="cpu")
+    found = values(wb.report(exp, exp.record(50, policy="random"), horizons=[1], games=0)).value
+    assert found["model", "small_things", 1] > 0.7 and found["model", "error", 1] < found["last", "error", 1] / 2
+
+
+def test_exports_keep_names_as_text(tmp_path):
+    name = "=cmd()<script>$\\frac{_%&"
+    card = wb.report({name: known()}, walks(1, 4), horizons=(1, 2))
+    text = {kind: card.export(tmp_path / "new" / f"card.{kind}").read_text("utf-8") for kind in ("html", "csv", "tex")}
+    table = pd.read_csv(tmp_path / "new" / "card.csv")
+    assert list(table) == ["model", "measure", "horizon", "value", "low", "high"] and table.model[0] == f"'{name}"
+    np.testing.assert_allclose(table.value, card.table.value)
+    assert "<script>" not in text["html"] and "&lt;script&gt;" in text["html"]
+    assert r"\textgreater{}\$\textbackslash{}frac\{\_\%\&" in text["tex"]
+    assert Image.open(card.export(tmp_path / "card.png")).width == 900
+    with pytest.raises(ValueError, match="file ending"):
+        card.export(tmp_path / "card.doc")
+
+
+def test_models_that_hold_out_other_episodes_are_not_compared():
+    episodes = walks(1, 10)
+    models = {str(share): wb.Experiment.from_data(episodes, share, **TINY) for share in (0.5, 0.2)}
+    with pytest.raises(ValueError, match="do not all hold out the same"):
+        wb.report(models)

@@ -1,0 +1,107 @@
+"""Episodes with no environment: their spaces, which of them are held out, and how those are saved."""
+
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import optree
+
+from workbench.data.episode import Episode
+from workbench.models import nested
+
+MOST_CLASSES = 1024  # whole numbers that a key may span, to count as discrete
+
+
+def describe(episodes: Sequence[Episode]) -> dict[str, Any]:
+    """The spaces, as JSON for `envs.recordings.space_of`, and a checksum of the data."""
+    for number, episode in enumerate(episodes):
+        if not isinstance(episode, Episode):
+            raise TypeError(f"Episode {number} is a {type(episode).__name__}. Read files with read_episodes first.")
+        if _layout(episode) != _layout(episodes[0]):
+            raise ValueError(f"Episode {number} has {_layout(episode)}, but episode 0 has {_layout(episodes[0])}.")
+    spaces = {kind: _space([getattr(x, kind) for x in episodes], kind) for kind in ("observations", "actions")}
+    return spaces | {"checksum": zlib.crc32(np.array(list(map(_checksum, episodes))).tobytes())}
+
+
+def split(episodes: Sequence[Episode], share: float) -> tuple[list[Episode], list[Episode]]:
+    """To train on, and to hold out. The data alone decides, so that all models of it can be compared.
+
+    Copies of an episode stay together. Of a single episode, the end is held out.
+    """
+    checksums = list(map(_checksum, episodes))
+    if not share:
+        return list(episodes), []
+    if len(distinct := sorted(set(checksums))) == 1:
+        if (length := len(episodes[0])) < 3:
+            raise ValueError(f"One episode of {length} steps leaves none to hold out. Record more.")
+        cut = min(max(round((1 - share) * length), 1), length - 2)
+        return [episodes[0].part(0, cut)], [episodes[0].part(cut + 1, length)]
+    held = set(distinct[: min(max(round(share * len(distinct)), 1), len(distinct) - 1)])
+    pairs = list(zip(episodes, checksums, strict=True))
+    return [x for x, one in pairs if one not in held], [x for x, one in pairs if one in held]
+
+
+def to_arrays(episodes: Sequence[Episode], observations: gym.Space, actions: gym.Space) -> dict[str, np.ndarray]:
+    arrays = {"lengths": np.array(list(map(len, episodes))), "rewards": np.concatenate([x.rewards for x in episodes])}
+    for kind, space in ("observations", observations), ("actions", actions):
+        for name, (path, _) in nested.leaves(space, "").items():
+            arrays[f"{kind}/{name}"] = np.concatenate([nested.pick(getattr(x, kind), path) for x in episodes])
+    return arrays | {"terminated": np.array([bool(x.terminated) for x in episodes])}
+
+
+def from_arrays(arrays: Mapping[str, np.ndarray], observations: gym.Space, actions: gym.Space) -> list[Episode]:
+    def part(kind: str, space: gym.Space, first: int, end: int) -> Any:
+        return nested.build(space, lambda path, _: arrays[f"{kind}/{'/'.join(map(str, path))}"][first:end])
+
+    ends = arrays["lengths"].cumsum()
+    return [
+        Episode(
+            part("observations", observations, first + number, end + number + 1),
+            part("actions", actions, first, end),
+            arrays["rewards"][first:end],
+            arrays["terminated"][number],
+        )
+        for number, (first, end) in enumerate(zip(ends - arrays["lengths"], ends, strict=True))
+    ]
+
+
+def _layout(episode: Episode) -> dict[str, Any]:
+    shapes = {x: optree.tree_map(lambda y: str(y.shape[1:]), getattr(episode, x)) for x in ("observations", "actions")}
+    return shapes | {"rewards": not np.isnan(episode.rewards).all()}
+
+
+def _checksum(episode: Episode) -> int:
+    checksum = 0
+    for values in optree.tree_leaves((episode.observations, episode.actions, episode.rewards)):
+        checksum = zlib.crc32(np.ascontiguousarray(values).data, checksum)
+    return checksum
+
+
+def _space(values: list[Any], kind: str) -> dict[str, Any]:
+    if isinstance(first := values[0], dict):
+        return {"dict": {name: _space([x[name] for x in values], kind) for name in first}}
+    if isinstance(first, tuple):
+        return {"tuple": [_space([x[place] for x in values], kind) for place in range(len(first))]}
+    if (dtype := np.result_type(*{x.dtype for x in values})).kind not in "buif":
+        raise ValueError(f"The {kind} must be numbers, not {first[0]!r}. Number the categories.")
+    lows, highs = (np.array([extreme(x, 0) for x in values], float) for extreme in (np.fmin.reduce, np.fmax.reduce))
+    low, high, box = np.nanmin(lows), np.nanmax(highs), {"shape": list(first.shape[1:]), "dtype": "float32"}
+    if dtype.kind != "f" and first.ndim == 1 and high - low < MOST_CLASSES:
+        return {"discrete": [int(high - low) + 1, int(low)]}
+    if kind == "actions":
+        bounds = np.vectorize(_outwards)(np.nan_to_num(np.nanmin(lows, 0)), np.nan_to_num(np.nanmax(highs, 0)))
+        return box | {"bounds": [bound.tolist() for bound in bounds]}
+    if first.ndim > 2 and dtype == np.uint8:
+        return box | {"dtype": "uint8", "bounds": [0, 255]}
+    if first.ndim > 2 and dtype.kind == "f" and 0 <= low < high <= 1:
+        return box | {"bounds": [0, 1]}
+    return box | {"dtype": "float32" if dtype == np.float32 else "float64"}
+
+
+def _outwards(low: float, high: float) -> tuple[float, float]:
+    """Round bounds, so that actions seen from -1.98 to 1.99 may be from -2 to 2."""
+    unit = 10.0 ** (math.floor(math.log10(high - low or 1)) - 1)
+    return math.floor(low / unit) * unit, (math.ceil(high / unit) + (high == low)) * unit

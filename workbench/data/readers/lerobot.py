@@ -1,0 +1,62 @@
+"""A LeRobot dataset of version 3, in which many episodes share each Parquet file and each video."""
+
+import functools
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench.data.episode import Episode
+from workbench.data.readers import frames
+from workbench.data.readers.columns import Layout, Room, episodes_of
+from workbench.data.readers.tables import read_parquet
+
+
+def episodes(folder: Path, layout: Layout, room: Room) -> Iterator[Episode]:
+    info = json.loads((folder / "meta" / "info.json").read_text("utf-8-sig"))
+    if not str(version := info.get("codebase_version")).startswith("v3"):
+        raise ValueError(f"{folder} is a LeRobot dataset of {version}. Convert it to v3.0 with LeRobot's own script.")
+    kinds = {name: feature["dtype"] for name, feature in info["features"].items()}
+    keys = layout.observations or [name for name in kinds if name.startswith("observation") and kinds[name] != "string"]
+    keys = [keys] if isinstance(keys, str) else keys
+    cameras = [key for key in keys if kinds.get(key) in ("video", "image")]
+    room.take(folder, need := 3 * len(cameras) * info["total_frames"] * room.size[0] * room.size[1])
+    room.left += need  # each video takes its own as it is read
+    layout = layout._replace(observations=[key for key in keys if key not in cameras])
+
+    places: dict[int, dict[str, Any]] = {}  # where each episode's frames are
+    for path in sorted(folder.glob("meta/episodes/*/*.parquet")):
+        about = read_parquet(path, layout, room).columns
+        places |= {int(n): {name: x[row] for name, x in about.items()} for row, n in enumerate(about["episode_index"])}
+    read = functools.lru_cache(len(cameras))(lambda path: frames.read_timed(path, room))
+
+    def filmed(key: str, episode: int, times: np.ndarray) -> np.ndarray:
+        if episode not in places:
+            raise ValueError(f"{folder / 'meta' / 'episodes'} does not list the episode {episode}.")
+        chunk, file, start = (
+            places[episode][f"videos/{key}/{x}"] for x in ("chunk_index", "file_index", "from_timestamp")
+        )
+        path = folder / info["video_path"].format(video_key=key, chunk_index=int(chunk), file_index=int(file))
+        if ".." in path.parts[len(folder.parts) :] or not path.is_relative_to(folder):
+            raise ValueError(f"{folder} names the video {path}, which is outside it.")
+        (video, shown), slack = read(path), 0.5 / info["fps"]
+        at = np.searchsorted(shown, start + times - slack).clip(max=len(shown) - 1)
+        if (missing := np.abs(shown[at] - start - times) > slack).any():
+            raise ValueError(f"{path} lacks frame {missing.argmax()} of the episode {episode}.")
+        return video[at]
+
+    for path in sorted(folder.glob("data/*/*.parquet")):
+        table, videos = read_parquet(path, layout, room), {}
+        numbers, times = (table.columns[table.find(name)].ravel() for name in ("episode_index", "timestamp"))
+        for key in cameras:
+            if kinds[key] == "image":
+                pictures = (frames.read_picture(io.BytesIO(cell["bytes"])) for cell in table.columns[key])
+                videos[key] = frames.gathered(path, len(numbers), pictures, room)
+                continue
+            videos[key] = np.empty((len(numbers), *room.size[::-1], 3), np.uint8)
+            for episode in np.unique(numbers).tolist():
+                videos[key][numbers == episode] = filmed(key, episode, times[numbers == episode])
+        yield from episodes_of(table, layout, room, videos)
