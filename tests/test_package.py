@@ -42,6 +42,6 @@ def test_installs_and_trains_outside_the_checkout_without_jupyter_or_ray(source,
     if source == "wheel":
         assert "evaluate" in python(site / "bin" / "workbench", "--help", cwd=tmp_path, env=installed)
         python("-m", "workbench", "lab", "--", "--version", cwd=tmp_path, env=installed)
-        notebooks = [*sorted(path.name for path in ROOT.glob("notebooks/*.ipynb")), "pong"]
+        notebooks = [*sorted(path.name for path in ROOT.glob("notebooks/*.ipynb")), "models", "pong"]
         for folder in site / "workbench", tmp_path:
             assert sorted(path.name for path in folder.glob("notebooks/*")) == notebooks

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-import numpy as np
 import pandas as pd
 from pydantic import Field
 
@@ -27,7 +26,6 @@ from workbench.models.actions import Actions
 from workbench.models.base import State
 from workbench.models.observations import Observations
 from workbench.models.parts import PARTS
-from workbench.models.presets import OFFLINE
 from workbench.models.registry import build_model, resolve_settings, split_keywords
 from workbench.runs import identity, transfer
 from workbench.runs.folder import INDEX, RunFolder
@@ -114,11 +112,7 @@ class Experiment(ReadOnlyModel):
         if refused := keywords.keys() & {"env", "env_options", "pixels", "eval_every", "env_workers"}:
             raise ValueError(f"{', '.join(refused)} needs a simulator. Leave it out.")
         options, (training, held_out) = offline.describe(episodes), offline.split(episodes, validation)
-        steps = sum(len(episode) + 1 for episode in training)
-        fitting: dict[str, Any] = dict(envs=1, explorer_share=0, replay_size=steps + max(steps // 4, 10_000))
-        fitting["learn_rewards"] = not np.isnan(episodes[0].rewards).all()
-        fitting["learn_agent"] = fitting["learn_rewards"] and options["actions"].get("discrete", [0])[0] != 1
-        fitting |= {} if "model" in keywords else OFFLINE.get(preset, {})
+        fitting = offline.settings_for(training, options, preset, keywords.get("key_kinds"))
         self = cls(RECORDINGS, preset, env_options=options | {"validation": validation}, **fitting | keywords)
         if not self.trainer.replay.added.any():
             for episode in held_out:  # so that a fault in one shows now

@@ -316,6 +316,6 @@ def test_lab_keeps_edits_and_serves_the_copies_behind_a_token(tmp_path):
                 fetch(f"{url}/api/contents", timeout=60)
         finally:
             process.kill()
-    assert sorted(entry["name"] for entry in listing) == [*(path.name for path in originals), "pong"]
+    assert sorted(entry["name"] for entry in listing) == [*(path.name for path in originals), "models", "pong"]
     assert edited.read_text() == "my edits"
     assert (edited.parent / originals[1].name).read_bytes() == originals[1].read_bytes()

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-PLAY, DREAM, CHECK, LATENTS, CELLS, EDITED = 1, 2, 4, 5, 6, 7
+PLAY, DREAM, CHECK, LATENTS, CELLS, EDITED = 1, 2, 3, 4, 5, 6
 STATE = """
 import threading
 games = globals().get("games", set()) | {game}
@@ -17,7 +17,7 @@ print("actions", sorted({int(action) for episode in game.episodes for action in 
 """
 MORE = [
     STATE,
-    "panels.LatentsPanel(exp, steps=60)",
+    "exp = wb.Experiment.load('pong', replay=False)\npanels.LatentsPanel(exp, steps=60)",
     "board = panels.CellsPanel(exp, steps=40)\nboard",
     """
 edited, in_code = board.edited.observations, board.view.edit(0, [(4, 7)], [((0, 2), (3, 1))], 40).observations
@@ -31,6 +31,7 @@ print("as in code:", (edited == in_code).all(), "unedited:", (edited == unedited
 def test_keyboard_play_branching_latents_and_cells(lab):
     path = lab.folder / "05_dream.ipynb"
     notebook = nbformat.read(path, 4)
+    del notebook.cells[6:]  # training, which the notebook's other test runs
     notebook.cells += map(nbformat.v4.new_code_cell, MORE)
     nbformat.write(notebook, path)
     page = lab.open(path.name)

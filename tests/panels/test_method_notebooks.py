@@ -26,6 +26,7 @@ assert len(plain) >= 2300 and (plain[:2000] == curious[:2000]).all() and (plain[
     ),
     "12_whole_model": ("UPDATES, GAMES = 60, 1", "assert same and exp.updates == 60 and len(games[0][0]) == 200"),
     "13_battery": ("UPDATES = 2", "assert scores.shape == (1, 2) and default['chance'].count().item() == 1"),
+    "14_logs": ("SECONDS, CLIPS = 1, 3", "assert exp.updates and video.updates and len(card.table) > 20"),
     "11_compare": (
         "STEPS = 2100",
         """
@@ -35,6 +36,7 @@ assert (runs.table.status == "finished").all() and runs.table.updates.min() > 0 
 }
 SHORTER = {
     r'"memory 10", "rewards × 1e-4", ': "",
+    r"range\(100\)": "range(20)",
     r"n_steps=2048": "n_steps=64",
     r"learn\(4096": "learn(64",
     r"size=\(96,": "size=(12,",

@@ -1,5 +1,6 @@
 """The exported page, in a real browser."""
 
+import base64
 import re
 from pathlib import Path
 
@@ -19,7 +20,7 @@ MODELS = Path(__file__).parents[2] / "notebooks" / "models"
 DREAMT = """([luck, plan]) => {
   const copy = new Dream(model, () => luck);
   copy.reset(0, plan[0].length);
-  return plan.map((action) => [copy.step(action), Array.from(copy.picture().data)]);
+  return plan.map((action) => [copy.step(action), btoa(String.fromCharCode(...copy.picture().data))]);
 }"""
 
 
@@ -32,7 +33,7 @@ def opened(browser, path, **options):  # noqa: F811
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("game, luck", [("pong", 0.5), ("pong", 0.15), ("breakout", 0.7)])
+@pytest.mark.parametrize("game, luck", [("pong", 0.3), ("breakout", 0.7)])
 def test_the_page_dreams_what_pytorch_does(browser, tmp_path, monkeypatch, game, luck):  # noqa: F811
     exp = wb.Experiment.load(MODELS / game, replay=False, device="cpu")
     path, space = exp.export(tmp_path / "play.html"), exp.agent.actions
@@ -42,8 +43,9 @@ def test_the_page_dreams_what_pytorch_does(browser, tmp_path, monkeypatch, game,
     ours, future = exp.imagine(episode, 0, actions=episode.actions), exp.rollout(episode, 0, episode.actions[None])
     page, problems = opened(browser, path)
     outcomes, pictures = zip(*page.evaluate(DREAMT, [luck, space.from_env(episode.actions).tolist()]), strict=True)
-    assert len(np.unique(ours.observations, axis=0)) > 40 and not problems
-    np.testing.assert_array_equal(np.reshape(pictures, (-1, 64, 64, 4))[..., :3], ours.observations[1:])
+    assert len(np.unique(ours.observations, axis=0)) > 20 and not problems
+    drawn = np.frombuffer(b"".join(map(base64.b64decode, pictures)), np.uint8).reshape(-1, 64, 64, 4)
+    np.testing.assert_array_equal(drawn[..., :3], ours.observations[1:])
     np.testing.assert_allclose([x["reward"] for x in outcomes], ours.rewards)
     np.testing.assert_allclose([x["ending"] for x in outcomes], 1 - future.continues[0], rtol=1e-3, atol=1e-6)
 

@@ -11,11 +11,11 @@ from tyro.conf import Positional, Suppress
 
 from workbench.cli.flags import Folder
 
-MODEL = "pong"  # the saved run that the dream notebook opens
+MODELS = ("pong", "models/pong", "models/breakout")  # the saved runs that the notebooks open
 
 
 def copy_notebooks(folder: Path) -> list[Path]:
-    """Write the notebooks and the trained model that `folder` lacks, and give the paths of all the notebooks."""
+    """Write the notebooks and the trained models that `folder` lacks, and give the paths of all the notebooks."""
     package = Path(__file__).parents[1]
     home = package if (package / "notebooks").is_dir() else package.parent  # a wheel, or an editable install
     originals = sorted(home.glob("notebooks/*.ipynb"))
@@ -25,8 +25,9 @@ def copy_notebooks(folder: Path) -> list[Path]:
     for original in originals:
         with contextlib.suppress(FileExistsError), open(folder / original.name, "xb") as copy:
             copy.write(original.read_bytes())
-    if (model := home / "notebooks" / MODEL).is_dir() and not (folder / MODEL).exists():  # never mix two runs' files
-        shutil.copytree(model, folder / MODEL, copy_function=shutil.copyfile)
+    for name in MODELS:
+        if (model := home / "notebooks" / name).is_dir() and not (folder / name).exists():  # never mix two runs' files
+            shutil.copytree(model, folder / name, copy_function=shutil.copyfile)
     return [folder / original.name for original in originals]
 
 

@@ -58,8 +58,9 @@ class Episode:
 
     def part(self, first: int, last: int) -> "Episode":
         """From observation `first` up to observation `last`, or to the end."""
-        seen, infos = optree.tree_map(lambda x: x[first : last + 1], (self.observations, self.infos))  # type: ignore[arg-type, misc]
-        actions, rewards = optree.tree_map(lambda x: x[first:last], (self.actions, self.rewards))  # type: ignore[arg-type, misc]
+        each: Any = optree.tree_map
+        seen, infos = each(lambda x: x[first : last + 1], (self.observations, self.infos))
+        actions, rewards = each(lambda x: x[first:last], (self.actions, self.rewards))
         return Episode(seen, actions, rewards, self.terminated if last >= len(self) else False, infos)
 
     def __repr__(self) -> str:

@@ -3,14 +3,17 @@
 import math
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
 import optree
 
 from workbench.data.episode import Episode
+from workbench.envs.recordings import space_of
 from workbench.models import nested
+from workbench.models.observations import Observations
+from workbench.models.presets import OFFLINE_GAIN
 
 MOST_CLASSES = 1024  # whole numbers that a key may span, to count as discrete
 
@@ -44,6 +47,15 @@ def split(episodes: Sequence[Episode], share: float) -> tuple[list[Episode], lis
     return [x for x, one in pairs if one not in held], [x for x, one in pairs if one in held]
 
 
+def settings_for(episodes: Sequence[Episode], spaces: Mapping[str, Any], preset: str, kinds: Any) -> dict[str, Any]:
+    """What takes the place of the preset's values, to train on these `episodes`."""
+    steps, paid = sum(len(episode) + 1 for episode in episodes), not np.isnan(episodes[0].rewards).all()
+    settings: dict[str, Any] = dict(envs=1, explorer_share=0, replay_size=steps + max(steps // 4, 10_000))
+    settings |= dict(learn_rewards=paid, learn_agent=paid and spaces["actions"].get("discrete", [0])[0] != 1)
+    is_precise = preset == "quick" and not Observations(space_of(spaces["observations"]), kinds).images
+    return settings | ({"gain": OFFLINE_GAIN} if is_precise else {})
+
+
 def to_arrays(episodes: Sequence[Episode], observations: gym.Space, actions: gym.Space) -> dict[str, np.ndarray]:
     arrays = {"lengths": np.array(list(map(len, episodes))), "rewards": np.concatenate([x.rewards for x in episodes])}
     for kind, space in ("observations", observations), ("actions", actions):
@@ -74,8 +86,8 @@ def _layout(episode: Episode) -> dict[str, Any]:
 
 
 def _checksum(episode: Episode) -> int:
-    checksum = 0
-    for values in optree.tree_leaves((episode.observations, episode.actions, episode.rewards)):
+    checksum, nest = 0, cast(Any, (episode.observations, episode.actions, episode.rewards))
+    for values in list[Any](optree.tree_leaves(nest)):
         checksum = zlib.crc32(np.ascontiguousarray(values).data, checksum)
     return checksum
 

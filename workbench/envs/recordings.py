@@ -23,7 +23,7 @@ class Recordings(gym.Env):
         super().reset(seed=seed)
         if not self.firsts:
             raise RuntimeError(NO_SIMULATOR)
-        return self.firsts[self.np_random.integers(len(self.firsts))], {}
+        return self.firsts[int(self.np_random.integers(len(self.firsts)))], {}
 
     def step(self, action: Any) -> Any:
         raise RuntimeError(NO_SIMULATOR)

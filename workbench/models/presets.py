@@ -66,7 +66,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "atari100k": dict(train_ratio=256.0, replay_size=110_000),
     "dmc_proprio": dict(size="1m", train_ratio=1024.0, envs=16),
 }
-OFFLINE: dict[str, dict[str, Any]] = {}  # what `from_data` changes in a preset
+# `gain` is what a latent's nats may buy. An agent needs a coarse state soon, but a log is there to be predicted.
+OFFLINE_GAIN = 5000.0
 WIDE = 100  # numbers in all the vector keys, past which `quick` takes wider layers
 # A GPU takes about as long for a far larger batch. The updates per step stay as they are.
 GPU_BATCH_FACTOR = 4

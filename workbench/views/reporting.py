@@ -12,7 +12,6 @@ from pydantic import Field, SkipValidation
 from workbench.checks import Count, Index, checked
 from workbench.data.episode import Episode
 from workbench.experiment import Experiment
-from workbench.models.base import each
 from workbench.training.learner import trainable
 from workbench.using import inference, policies
 from workbench.views import open_loop
@@ -94,14 +93,14 @@ def report(
             starts = open_loop.branch_points(piece, BRANCHES)
             plans = open_loop.plans_from(exp.agent.actions.from_env(piece.actions), starts, horizons[-1])
             futures, videos = _futures(exp, piece, starts, plans, seed + number)
-            error = count(name, number, starts, [each(x, lambda y: y.mean(0)) for x in futures])  # type: ignore[arg-type, misc]
+            error = count(name, number, starts, _means(futures))
             found = {"coverage": _covered(data[number][0], starts, futures)}
             found["small_things"] = small_things(frames(exp, piece.observations), videos, len(error))
             if np.ptp(pool, 0).any():
                 others, _ = _futures(
                     exp, piece, starts, pool[random.integers(len(pool), size=plans.shape[:2])], seed + number
                 )
-                shuffled = count("", number, starts, [each(x, lambda y: y.mean(0)) for x in others])  # type: ignore[arg-type, misc]
+                shuffled = count("", number, starts, _means(others))
                 found["action_gain"] = np.array([shuffled - error, shuffled])
             for measure, horizon in ((measure, horizon) for measure in found for horizon in horizons):
                 tally.add(name, measure, horizon, group, *found[measure][:, horizon])
@@ -163,6 +162,10 @@ def _futures(
     groups = (flats[at : at + FUTURES] for at in range(0, len(flats), FUTURES))
     videos = {start: frames(exp, dream) for start, dream in zip(starts, dreams[::FUTURES], strict=True)}
     return [{name: np.stack([x[name] for x in group]) for name in group[0]} for group in groups], videos
+
+
+def _means(futures: list[Keys]) -> list[Keys]:
+    return [{name: values.mean(0) for name, values in future.items()} for future in futures]
 
 
 def _covered(real: Keys, starts: list[int], futures: list[Keys]) -> np.ndarray:

@@ -158,7 +158,7 @@ class World(nn.Module):
         all_rows, all_cells = active.nonzero(as_tuple=True)
         past = self.from_past(context, state, reward.sign(), all_rows, all_cells)
         luck, following = rng.uniform((len(past), 2), now.device), now.clone()
-        due = torch.arange(len(past) * (dictionary.size > 1), device=now.device)
+        due = torch.arange(len(past) * bool(dictionary.size > 1), device=now.device)
         while len(due):
             rows, cells = all_rows[due], all_cells[due]
             hidden, tiles = self.hidden(context, past[due], following, rows, cells), now[rows, cells]
