@@ -89,6 +89,9 @@ def test_a_table_as_people_save_it_gives_the_same_episodes(tmp_path, text):
         (CLEAN.encode("utf-16"), "not UTF-8"),
         ("1,2,3\n4,5,6\n", "no row of column names"),
         ("", "no row of column names"),
+        ("run,angle,speed,torque\n", "has no rows"),
+        ("run,angle,speed,torque,time\na,1,1,1,0\na,1,1,1,\n", "row 3: 'time' is empty"),
+        ("run,angle,speed,torque,time\na,1,1,1,0\na,1,1,1,#REF!\n", "row 3: 'time' is '#REF!'"),
     ],
 )
 def test_a_fault_names_its_file_row_and_cause(tmp_path, text, message):

@@ -138,6 +138,11 @@ def test_a_fresh_agent_trains_in_the_frozen_dream():
     assert fresh.policy()(Catch().reset()[0]) in Catch.action_space
 
 
+def test_bfloat16_gives_nearly_the_same_losses():
+    exact, rough = (trained(updates=1, precision=x).metrics.loss.dropna().item() for x in ("float32", "bfloat16"))
+    assert rough == pytest.approx(exact, rel=0.02) and rough != exact
+
+
 def test_an_action_mask_is_obeyed():
     class Masked(Catch):
         def action_masks(self):

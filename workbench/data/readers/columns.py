@@ -127,7 +127,8 @@ def episodes_of(table: Table, layout: Layout, room: Room, video: Any = None) -> 
     if not observed:
         raise ValueError(f"{table.path} has no column to observe. Name some with observations=.")
     bare = len(observed) == 1 and not isinstance(layout.observations, list) and not isinstance(video, dict)
-    count = max(map(len, observed.values()))
+    if not (count := max(map(len, observed.values()))):
+        raise ValueError(f"{table.path} has no rows or frames. Remove it, or record it again.")
     first = count - len(table.rows) if layout.same_row and table.columns else 0  # the row that has the second frame
     if len(table.rows) < count:
         table.rows = np.append(table.rows, table.rows[-1:].sum() + np.arange(1, 1 + count - len(table.rows)))
@@ -189,6 +190,8 @@ def _times(table: Table, name: str | None) -> Any:
     try:
         return name and table.numbers(name).ravel().astype(float)
     except ValueError:
+        if ":" not in str(table.columns[str(name)][0]) and str(table.columns[str(name)][0]).count("-") < 2:
+            raise  # they are numbers, and no dates
         stamps = pd.to_datetime(pd.Series(table.columns[str(name)]), errors="coerce", format="mixed", utc=True)
         return (stamps - stamps.min()).dt.total_seconds().to_numpy()
 
@@ -213,7 +216,7 @@ def _groups(table: Table, name: str | None, ends: np.ndarray, count: int) -> lis
 def _check_gaps(table: Table, name: str | None, times: Any, places: np.ndarray) -> None:
     if name is None or len(places := places[places < len(times)]) < 2:
         return
-    steps = np.diff(times[places])
+    steps = np.diff(table.whole(name, times, places))
     usual = np.sort(steps)[(len(steps) - 1) // 2]
     if not (even := (steps > 0) & (np.abs(steps - usual) <= JITTER * usual)).all():
         at = even.argmin()

@@ -29,7 +29,7 @@ def read_csv(path: Path, layout: Layout, room: Room) -> Table:
     options |= dict(encoding="utf-8-sig", encoding_errors="replace", keep_default_na=False, na_values=[""])
     try:
         with warnings.catch_warnings(action="error", category=pd.errors.ParserWarning):  # it would drop cells
-            table = pd.read_csv(path, index_col=False, low_memory=False, float_precision="round_trip", **options)
+            table = pd.read_csv(path, index_col=False, low_memory=False, **options)
     except (pd.errors.ParserError, pd.errors.ParserWarning) as error:
         raise ValueError(
             f"{path} has a row that does not fit its header in row {header + 1} ({str(error).strip()}). With decimal "
