@@ -35,7 +35,7 @@ def test_run_all(name, tmp_path):
     notebook = nbformat.read(tmp_path / name, 4)
     for cell in notebook.cells:
         cell.source = cell.source.replace("lstm.train(updates=500)", "lstm.train(updates=10)")
-        cell.source = cell.source.replace("SECONDS, REAL_GAME = 10", "SECONDS, REAL_GAME = 1")
+        cell.source = cell.source.replace("UPDATES, REAL_GAME = 50", "UPDATES, REAL_GAME = 1")
         cell.source = cell.source.replace("SEED, GAMES = 0, 12", "SEED, GAMES = 0, 4")
     notebook.cells.append(nbformat.v4.new_code_cell(NO_ERRORS + CHECKS.get(name, "")))
     nbclient.execute(notebook, cwd=tmp_path, timeout=600)
