@@ -13,7 +13,7 @@ from workbench.data.episode import Episode
 from workbench.envs.recordings import space_of
 from workbench.models import nested
 from workbench.models.observations import Observations
-from workbench.models.presets import OFFLINE_GAIN
+from workbench.models.presets import PRECISE
 
 MOST_CLASSES = 1024  # whole numbers that a key may span, to count as discrete
 
@@ -53,7 +53,7 @@ def settings_for(episodes: Sequence[Episode], spaces: Mapping[str, Any], preset:
     settings: dict[str, Any] = dict(envs=1, explorer_share=0, replay_size=steps + max(steps // 4, 10_000))
     settings |= dict(learn_rewards=paid, learn_agent=paid and spaces["actions"].get("discrete", [0])[0] != 1)
     is_precise = preset == "quick" and not Observations(space_of(spaces["observations"]), kinds).images
-    return settings | ({"gain": OFFLINE_GAIN} if is_precise else {})
+    return settings | (PRECISE if is_precise else {})
 
 
 def to_arrays(episodes: Sequence[Episode], observations: gym.Space, actions: gym.Space) -> dict[str, np.ndarray]:

@@ -67,7 +67,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "dmc_proprio": dict(size="1m", train_ratio=1024.0, envs=16),
 }
 # `gain` is what a latent's nats may buy. An agent needs a coarse state soon, but a log is there to be predicted.
-OFFLINE_GAIN = 5000.0
+# The last digits of that come only once the learning rate has fallen.
+PRECISE = dict(gain=5000.0, lr_decay=100)
 WIDE = 100  # numbers in all the vector keys, past which `quick` takes wider layers
 # A GPU takes about as long for a far larger batch. The updates per step stay as they are.
 GPU_BATCH_FACTOR = 4
