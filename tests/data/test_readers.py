@@ -123,6 +123,11 @@ def test_which_row_an_action_leads_to_and_that_a_last_prize_is_kept(tmp_path):
     assert (won.observations.tolist(), won.actions.tolist(), won.rewards.tolist()) == ([0, 1, 2], [2, 1], [0, 5])
 
 
+def test_an_episodes_only_prize_is_kept_though_it_is_only_done(tmp_path):
+    (path := tmp_path / "log.csv").write_text("x,reward,done\n0,0,0\n1,1,1\n2,3,0\n3,4,1\n", "utf-8")
+    assert [episode.rewards.tolist() for episode in wb.read_episodes(path)] == [[0, 1], [3]]
+
+
 def test_parquet_and_npz(tmp_path):
     seen, actions = np.arange(12.0).reshape(4, 3), np.arange(8).reshape(4, 2) / 3
     table = pd.DataFrame({"state": list(seen), "action": list(actions), "reward": [1, 2, 3, 4]}, index=[5, 7, 8, 9])

@@ -140,8 +140,7 @@ def episodes_of(table: Table, layout: Layout, room: Room, video: Any = None) -> 
     for places in _groups(table, names["episode"], ends | cuts, count):
         _check_gaps(table, names["time"], times, places)
         acted, ended = places[1:] - first if layout.same_row else places[:-1], bool(ends[places[-2:]].any())
-        pays = names["rewards"] and np.isfinite(steps[names["rewards"]][places[-1] :][:1]).sum()
-        if ends[places[-1]] and pays and not layout.same_row:  # its prize counts, though nothing shows the ending
+        if names["rewards"] and not layout.same_row and _last_reward_matters(steps[names["rewards"]], places, ends):
             acted, places = places, np.append(places, places[-1])
         if len(places) < 2:
             continue
@@ -152,6 +151,13 @@ def episodes_of(table: Table, layout: Layout, room: Room, video: Any = None) -> 
         rewards = paid.reshape(len(acted)) if names["rewards"] else None
         episodes.append(Episode(next(iter(seen.values())) if bare else seen, actions, rewards, ended))
     return episodes
+
+
+def _last_reward_matters(rewards: np.ndarray, places: np.ndarray, ends: np.ndarray) -> bool:
+    """Nothing shows what an episode's last row led to, but it may hold the ending, or the only prize."""
+    if places[-1] >= len(rewards) or not np.isfinite(last := rewards[places[-1]]).all():
+        return False
+    return bool(ends[places[-1]] or (last.any() and not rewards[places[:-1]].any()))
 
 
 def _columns(table: Table, layout: Layout, has_video: bool) -> dict[str, Any]:
