@@ -266,7 +266,7 @@ def test_mistakes_name_the_fix(tmp_path):
         "instance of Episode": lambda: views.latents(exp, episode.observations),
         "instance of Experiment": lambda: views.watch("pong"),
         "step must be between 0 and 8": lambda: views.latents(exp, episode).edit(-1, 0),
-        r"\.png or \.gif": lambda: play.view().export(tmp_path / "a.mp4"),
+        r"\.png, \.gif or \.mp4": lambda: play.view().export(tmp_path / "a.avi"),
         "Did you mean 'score'": lambda: views.curves(exp, ["scores"]),
         "is outside Box": lambda: play.step([3.0]),
         "closed": lambda: play.close() or play.step([0.0]),
