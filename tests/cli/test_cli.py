@@ -240,7 +240,7 @@ def test_grid_words():
         ("train cartpole --steps 1 --compile flase", 1, "compile must be"),
         ("train cartpole --steps 1 --import absent", 1, "No module named 'absent'"),
         ("train cartpole --steps 1 --import my_envs.py", 1, "a module's name"),
-        ("train cartpole --steps 1 --tensorboard", 1, "pip install tensorboard"),
+        ("train cartpole --steps 1 --tensorboard", 1, "dreamer-workbench[tensorboard]"),
         ("train --folder run --steps 1 --pixels", 1, "keeps its --preset, --pixels"),
         ("evaluate nowhere", 1, "no saved run"),
         ("lab", 1, "dreamer-workbench[lab]"),

@@ -36,7 +36,7 @@ assert (runs.table.status == "finished").all() and runs.table.updates.min() > 0 
 }
 SHORTER = {
     r'"memory 10", "rewards × 1e-4", ': "",
-    r"range\(100\)": "range(20)",
+    r"run in range\(100\)": "run in range(10)",
     r"n_steps=2048": "n_steps=64",
     r"learn\(4096": "learn(64",
     r"size=\(96,": "size=(12,",

@@ -8,6 +8,7 @@ import pytest
 from gymnasium.spaces import Box, Dict
 from gymnasium.wrappers import TransformObservation
 
+import workbench as wb
 from tests.common import tiny, trained
 from workbench.panels import TrainingPanel
 from workbench.training import advice
@@ -37,7 +38,7 @@ def test_a_decided_actor_is_reported_only_if_nothing_has_told_good_from_bad(env,
 
 @pytest.mark.slow
 def test_a_key_of_noise_is_named_and_one_that_is_learnt_is_not(monkeypatch):
-    monkeypatch.setattr(advice, "PATIENCE", 60)
+    monkeypatch.setattr(wb.Model, "patience", 60)
     random, space = np.random.default_rng(0), Dict(sign=Box(-1, 1, (1,)), noise=Box(-9, 9, (200,)))
 
     def observe(x):
@@ -61,7 +62,7 @@ def test_a_score_like_random_plays_is_reported_with_its_cause(reward, cause, mon
 
     exp = trained(env, updates=20, prefill=200, warmup=0)
     assert "score" not in exp.advice()
-    monkeypatch.setattr(advice, "PATIENCE", 20)
+    monkeypatch.setattr(wb.Model, "patience", 20)
     assert "is not learning" in exp.advice()["score"] and cause in exp.advice()["score"]
     exp.trainer.rows += [exp.trainer.totals() | {"score": 10.0}] * 20
     assert "score" not in exp.advice()
