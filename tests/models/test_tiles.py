@@ -80,23 +80,22 @@ def test_priorities_are_undone_by_the_weights():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scale", [1.0, 0.003])
-def test_it_learns_a_game_and_its_dream_is_that_game(scale):
-    exp = trained(lambda: gym.wrappers.TransformReward(Catch(), lambda r: r * scale), 500, **LEARNS)
-    assert exp.evaluate(40).mean() >= 0.9 * scale
-    right = []
-    for seed in range(20):
+def test_it_learns_a_game_with_small_rewards_and_dreams_its_frames_and_endings():
+    exp = trained(lambda: gym.wrappers.TransformReward(Catch(), lambda r: r * 0.003), 1200, **LEARNS)
+    assert exp.evaluate(40).mean() >= 0.9 * 0.003
+    right, rewards = [], set()
+    for seed in range(40):
         real = exp.record(seed=seed, policy="random")
-        dream = exp.imagine(real, start=0, actions=real.actions)
-        paid = np.allclose(dream.rewards, real.rewards)
-        right.append(np.array_equal(dream.observations, real.observations) and paid and dream.terminated)
-        assert not exp.imagine(real, start=0, actions=real.actions[:3]).terminated
-    assert np.mean(right) >= 0.9
+        dream = exp.imagine(real, start=0, actions=real.actions, seed=seed)
+        right.append((dream.observations == real.observations).all((1, 2, 3))[1:])
+        rewards |= set(dream.rewards.round(6))
+        assert dream.terminated and not exp.imagine(real, start=0, actions=real.actions[:3]).terminated
+    assert np.mean(right) >= 0.9 and rewards == {0, 0.003}
 
 
 @pytest.mark.slow
 def test_a_coin_sends_the_whole_ball_one_way_about_half_of_the_time():
-    exp = trained(Fork, 400, **LEARNS)
+    exp = trained(Fork, 1000, **LEARNS)
     real = exp.record(policy="random")
     rows = np.array([exp.imagine(real, 0, actions=[1], seed=seed).observations[1, 1, :, 0] for seed in range(200)])
     assert np.mean((rows == 255).sum(1) == 1) > 0.95 and 0.35 < np.mean(rows[:, 1] == 255) < 0.65

@@ -39,8 +39,10 @@ def world_losses(world: World, dictionary: Dictionary, scene: Scene, batch: Batc
     hidden = world.hidden(context, world.from_past(context, state, reward.sign(), rows, cells), following, rows, cells)
     # Changes are drawn more often than they happen. Adding that ratio here leaves the network with the true odds.
     ratio = (of_staying.clamp(min=1) / of_changing.clamp(min=1) / odds.take(drawn)).log()
-    logits = world.change(hidden)[:, 0].float() + ratio
-    whether = counts * F.binary_cross_entropy_with_logits(logits, changes.take(drawn).float(), reduction="none")
+    logits, changed = world.change(hidden)[:, 0].float(), changes.take(drawn).float()
+    whether, missed = (  # a priority by the first would favour what stays, and dreams would lose things
+        counts * F.binary_cross_entropy_with_logits(x, changed, reduction="none") for x in (logits + ratio, logits)
+    )
     own = state["tiles"][rows[:count], :, cells[:count]]
     logits = world.choices(context, hidden[:count], own, scene.usual[cells[:count]], dictionary.size)
     which = counts[:count] * F.cross_entropy(logits, following.take(changing), reduction="none")
@@ -49,7 +51,7 @@ def world_losses(world: World, dictionary: Dictionary, scene: Scene, batch: Batc
         context.ending, batch.is_terminal[:, -1].float(), reduction="none"
     )
 
-    errors = (whether + F.pad(which, (0, count))).detach() * (state["tiles"] == true["tiles"]).all(1).take(drawn)
+    errors = (missed + F.pad(which, (0, count))).detach() * (state["tiles"] == true["tiles"]).all(1).take(drawn)
     surprise, place = torch.zeros_like(odds).flatten().scatter_reduce(0, drawn, errors, "amax").view_as(odds).max(1)
     stored = {"surprise": surprise + (paid + ended).detach() + 1e-3, "worst_cell": place + 1}
     assert batch.weight is not None
