@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import inspect
-import itertools
 import os
 import time
 import warnings
@@ -342,8 +341,7 @@ class Experiment(ReadOnlyModel):
         return validating.Validation(self._model, self.validation)
 
     def _validate(self) -> None:
-        latest = itertools.takewhile(lambda row: row["update"] == self.updates, reversed(self.trainer.rows))
-        if self.validation and self.updates and not any("val/loss" in row for row in latest):
+        if self.validation and self.updates and not self.trainer.has_logged("val/loss"):
             self.trainer.log({"val/loss": self._held_out.loss()})
 
     def _keep_records(self, steps: int, updates: int, advise: bool) -> None:

@@ -107,9 +107,9 @@ class Replay:
         """Copy one step in. A field that it lacks is zero; its latent state follows through `store_states`."""
         if np.any(step.get("mask")):
             self.expect_masks()
-        if step["is_first"] and self.added[stream]:  # an episode that was cut short counts as truncated
-            self._write((stream, (self.added[stream] - 1) % self.capacity), {"is_last": True})
         before = stream, (self.added[stream] - 1) % self.capacity
+        if step["is_first"] and self.added[stream]:  # an episode that was cut short counts as truncated
+            self._write(before, {"is_last": True})
         step = self.model.compress(step, {name: self.arrays[name][before] for name in self.model.replay_fields})
         self._write((stream, self.added[stream] % self.capacity), {name: step.get(name, 0) for name in self.arrays})
         self.added[stream] += 1

@@ -1,7 +1,6 @@
 """Start and stop training, and watch the curves, the reconstructions and a dream."""
 
 import dataclasses
-import itertools
 import math
 import weakref
 from html import escape
@@ -155,8 +154,7 @@ class TrainingPanel(Panel):
             self._episodes[exp] = exp.example(PREVIEW_STEPS, policy="random")
         seen = views.reconstruction(exp, episode := self._episodes[exp])
         measures = {name: x for name in ("relative_error", "small_things") if not math.isnan(x := getattr(seen, name))}
-        latest = itertools.takewhile(lambda row: row["update"] == exp.updates, reversed(exp.trainer.rows))
-        if exp.updates and measures and not any(measures.keys() & row for row in latest):
+        if exp.updates and measures and not exp.trainer.has_logged(*measures):
             exp.trainer.log(measures)
         text = [f"{seen.title}." if exp.updates else "Before the first update."]
         text += [f"These are the first {MAX_TRACES} of {len(seen.traces)} values."] * (len(seen.traces) > MAX_TRACES)

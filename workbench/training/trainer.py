@@ -160,6 +160,11 @@ class Trainer:
     def log(self, values: dict[str, Any]) -> None:
         self.rows.append(self.totals() | {"seconds": self.seconds} | values)
 
+    def has_logged(self, *names: str) -> bool:
+        """Whether any of these has a row since the latest update."""
+        latest = itertools.takewhile(lambda row: row["update"] == self.updates, reversed(self.rows))
+        return any(name in row for row in latest for name in names)
+
     def totals(self) -> dict[str, Any]:
         return {"step": self.steps, "update": self.updates}
 

@@ -85,18 +85,21 @@ def report(
 
     for name, exp in named.items():
         random = np.random.default_rng(seed)
-        pool = np.concatenate([exp.agent.actions.from_env(piece.actions) for _, piece in pieces])
+        vectors = [exp.agent.actions.from_env(piece.actions) for _, piece in pieces]
+        pool = np.concatenate(vectors)
+        actions_vary = np.ptp(pool, 0).any()
         for number, (group, piece) in enumerate(pieces):
-            _one_step(tally, name, exp, group, piece, seed + number)
+            if exp.agent.has("predict_reward"):
+                _one_step(tally, name, exp, group, piece, seed + number)
             if not exp.agent.has("predict_observation"):
                 continue
             starts = open_loop.branch_points(piece, BRANCHES)
-            plans = open_loop.plans_from(exp.agent.actions.from_env(piece.actions), starts, horizons[-1])
+            plans = open_loop.plans_from(vectors[number], starts, horizons[-1])
             futures, videos = _futures(exp, piece, starts, plans, seed + number)
             error = count(name, number, starts, _means(futures))
             found = {"coverage": _covered(data[number][0], starts, futures)}
             found["small_things"] = small_things(frames(exp, piece.observations), videos, len(error))
-            if np.ptp(pool, 0).any():
+            if actions_vary:
                 others, _ = _futures(
                     exp, piece, starts, pool[random.integers(len(pool), size=plans.shape[:2])], seed + number
                 )
@@ -186,11 +189,7 @@ def _one_step(tally: Tally, name: str, exp: Experiment, group: int, piece: Episo
     with inference.looking(exp.agent, seed) as model:
         seen = inference.observe(model, piece, len(piece))
         before, actions = seen.at(list(range(len(piece)))), seen.actions[None, 1:]
-        after = [
-            model.imagine_sequence(dict(before), 1, actions)[0][1] for _ in range(FUTURES * model.has("predict_reward"))
-        ]
-        if not after:
-            return
+        after = [model.imagine_sequence(dict(before), 1, actions)[0][1] for _ in range(FUTURES)]
         rewards = np.mean([inference.rewards(model, features) for features in after], 0)
         tally.add(name, "reward_rmse", 1, group, np.square(rewards - piece.rewards).sum(), len(piece))
         if model.has("predict_continue") and piece.terminated is not None:

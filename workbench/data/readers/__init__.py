@@ -86,7 +86,7 @@ def _folder(path: Path, layout: Layout, room: Room, depth: int) -> Iterator[Epis
                 f"at least two, in a folder of their own{'' if len(pictures) < 2 else f', away from {others[0].name}'}."
             )
     else:
-        clips = [x for x in inside if x.is_dir() or x.suffix.lower() in frames.VIDEOS]
+        clips = {x for x in inside if x.is_dir() or x.suffix.lower() in frames.VIDEOS}
         taken = {table for clip in clips for table in _tables_beside(clip)}
         for one in inside:
             if one not in taken and (one in clips or one.suffix.lower() in tables.READERS):

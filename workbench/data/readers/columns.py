@@ -46,13 +46,20 @@ class Room:
     left: float
     size: tuple[int, int]
 
-    def take(self, path: Path, count: float) -> None:
+    def check(self, path: Path, count: float) -> None:
         if count > self.left:
             raise MemoryError(
                 f"{path} would take {count / 2**30:.3g} GiB, and {self.left / 2**30:.3g} GiB are left of the limit. "
                 "Read fewer files, lower the size of the frames, or raise limit_gib."
             )
+
+    def take(self, path: Path, count: float) -> None:
+        self.check(path, count)
         self.left -= count
+
+    @property
+    def frame_bytes(self) -> int:
+        return 3 * self.size[0] * self.size[1]
 
     def resized(self, frame: np.ndarray) -> np.ndarray:
         return cv2.resize(frame, self.size, interpolation=cv2.INTER_AREA).reshape(*self.size[::-1], -1)
@@ -167,7 +174,8 @@ def _columns(table: Table, layout: Layout, has_video: bool) -> dict[str, Any]:
         return {name: table.find(name) for name in ([given] if isinstance(given, str) else given or ())}
 
     observations, found = listed(layout.observations), dict[str, Any]()
-    free = {plain(name): name for name in table.columns if name not in listed(layout.named).values()}
+    named = set(listed(layout.named).values()) if table.columns else set()
+    free = {plain(name): name for name in table.columns if name not in named}
     for kind, usual in USUAL.items():
         given, present = getattr(layout, kind, None), [free.pop(name) for name in usual if name in free]
         found[kind] = table.find(given) if given else present[0] if present and given is None else None

@@ -1,7 +1,6 @@
 """Videos, GIFs and pictures as (frames, height, width, 3). Each frame is resized as it is read."""
 
 import itertools
-import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -24,7 +23,7 @@ def natural_order(path: Path) -> list[Any]:
 
 def gathered(path: Path, count: int, frames: Iterable[np.ndarray], room: Room) -> np.ndarray:
     """Up to `count` frames, which are refused before any is decoded if there is no room for them."""
-    room.take(path, 3 * count * math.prod(room.size))
+    room.take(path, count * room.frame_bytes)
     video, done = np.empty((count, *room.size[::-1], 3), np.uint8), 0
     for done, frame in enumerate(itertools.islice(frames, count), 1):
         video[done - 1] = room.resized(frame)
@@ -59,8 +58,7 @@ def read_timed(path: Path, room: Room) -> tuple[np.ndarray, np.ndarray]:
 def _read_gif(path: Path, room: Room) -> np.ndarray:
     """Writers merge equal frames into one that lasts longer, so each is repeated for as long as it is shown."""
     with _picture(path) as gif:
-        room.take(path, 3 * gif.n_frames * math.prod(room.size))
-        room.left += 3 * gif.n_frames * math.prod(room.size)
+        room.check(path, gif.n_frames * room.frame_bytes)
         lengths = np.array([frame.info.get("duration") or 100 for frame in ImageSequence.Iterator(gif)])
         repeats = (lengths / lengths.min()).round().astype(int)
         frames = (np.asarray(frame.convert("RGB")) for frame in ImageSequence.Iterator(gif))

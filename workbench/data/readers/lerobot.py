@@ -23,8 +23,7 @@ def episodes(folder: Path, layout: Layout, room: Room) -> Iterator[Episode]:
     keys = layout.observations or [name for name in kinds if name.startswith("observation") and kinds[name] != "string"]
     keys = [keys] if isinstance(keys, str) else keys
     cameras = [key for key in keys if kinds.get(key) in ("video", "image")]
-    room.take(folder, need := 3 * len(cameras) * info["total_frames"] * room.size[0] * room.size[1])
-    room.left += need  # each video takes its own as it is read
+    room.check(folder, len(cameras) * info["total_frames"] * room.frame_bytes)  # each video takes its own as it is read
     layout = layout._replace(observations=[key for key in keys if key not in cameras])
 
     places: dict[int, dict[str, Any]] = {}  # where each episode's frames are

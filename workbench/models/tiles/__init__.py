@@ -75,8 +75,7 @@ class Tiles(Model):
         if not all(discrete for discrete, _ in actions.components):
             why = "Its agent needs discrete actions. Give your own or policy='random', or train with preset='grid'."
             self.lacks |= dict.fromkeys(["policy", "predict_value"], why)
-        self.has_agent = self.has("policy")
-        if self.has_agent:
+        if self.has("policy"):
             self.player = Player(self.encoder, actions.components, settings)
             self.slow = copy.deepcopy(self.player).requires_grad_(False)
 
@@ -85,7 +84,7 @@ class Tiles(Model):
         return len(observations.keys) == len(observations.images) == 1
 
     def describe(self) -> str:
-        agent = "a model-free agent" if self.has_agent else "no agent, which needs rewards and discrete actions"
+        agent = "a model-free agent" if self.has("policy") else "no agent, which needs rewards and discrete actions"
         return "{}×{} tiles (not DreamerV3) and {}".format(*self.encoder.grid, agent)
 
     # Watching and dreaming.
@@ -166,7 +165,7 @@ class Tiles(Model):
         past = state["tiles"].where(~is_first.to(self.device)[:, None, None], -1)
         action = action.to(self.device) * ~is_first.to(self.device)[:, None]
         features = self.features(state := advanced(state | {"tiles": past}, action, self.encoder(packed).long()))
-        if not self.has_agent:
+        if not self.has("policy"):
             return state, self.choices(features, mask).sample()
         return state, self.player.policy(self._play(features, self.player)[1], mask).sample()
 
@@ -212,9 +211,9 @@ class Tiles(Model):
 
     def losses(self, batch: Batch) -> Losses:
         losses = Losses({}, {name: value[:, None] for name, value in batch.extra.start.items()})
-        if self.loss_scale("world") or not self.has_agent:
+        if self.loss_scale("world") or not self.has("policy"):
             losses = world_losses(self.world, self.encoder, self.scene, batch.extra)
-        if not self.has_agent:
+        if not self.has("policy"):
             return losses
         terms, metrics = agent_losses((self.player, self.slow), self.encoder, self.scene, batch, self.settings)
         return losses._replace(terms=losses.terms | terms, metrics=losses.metrics | metrics)
@@ -236,7 +235,9 @@ class Tiles(Model):
     def after_update(self, applied: Tensor) -> None:
         self.updates += applied
         pairs: list[Any] = [(self.average, self.world, 1 / (1 + AVERAGED_SHARE * self.updates))]
-        for slow, fast, rate in pairs + ([(self.slow, self.player, self.settings.slow_rate)] if self.has_agent else []):
+        for slow, fast, rate in pairs + (
+            [(self.slow, self.player, self.settings.slow_rate)] if self.has("policy") else []
+        ):
             share = applied * rate
             for old, new in zip(slow.parameters(), fast.parameters(), strict=True):
                 old.lerp_(new, share)
