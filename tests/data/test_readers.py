@@ -86,6 +86,7 @@ def test_a_table_as_people_save_it_gives_the_same_episodes(tmp_path, text):
         (CLEAN.replace(".", ","), "does not fit its header.*semicolons"),
         (CLEAN.replace(",2,", ',"2,000",'), "row 3.*decimals or thousands"),
         (SEMICOLONS.replace("0,75", "1.750"), "decimals or thousands"),
+        (SEMICOLONS.replace(";3;", ";1.200;"), "row 4.*'speed', a point may mark decimals or thousands"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         ("1,2,3\n4,5,6\n", "no row of column names"),
         ("", "no row of column names"),
@@ -177,6 +178,9 @@ def test_a_folder_of_videos_gifs_and_frames_with_their_actions(tmp_path):
         wb.read_episodes(folder)
     (folder / "frame4.png").unlink()
     with pytest.raises(ValueError, match="gap between .*frame3.png and frame5.png"):
+        wb.read_episodes(folder)
+    (tmp_path / "clip1.MP4").rename(folder / "clip1.MP4")
+    with pytest.raises(ValueError, match="not frames alone.*away from clip1.MP4"):
         wb.read_episodes(folder)
 
 

@@ -64,5 +64,11 @@ def test_a_score_like_random_plays_is_reported_with_its_cause(reward, cause, mon
     assert "score" not in exp.advice()
     monkeypatch.setattr(wb.Model, "patience", 20)
     assert "is not learning" in exp.advice()["score"] and cause in exp.advice()["score"]
-    exp.trainer.rows += [exp.trainer.totals() | {"score": 10.0}] * 20
+    games = [row for row in exp.trainer.rows if "score" in row and row["update"]]
+    for row in games:
+        row["length"] *= 100  # so the untrained agent began them
+    assert "score" not in exp.advice()
+    for row in games:
+        row["length"] //= 100
+    exp.trainer.rows += [exp.trainer.totals() | {"score": 10.0, "length": 5}] * 20
     assert "score" not in exp.advice()

@@ -199,6 +199,8 @@ def _where_saved(path: Any, exp: Experiment, root: Any) -> str:
     if not (index := RunFolder(path).index):
         return f"It will be saved in {code(short_path(path))}."
     size = sum(file.stat().st_size for file in path.iterdir()) / 1e6
-    where = f"{code(short_path(path))}, at {counted(index['counters']['steps'], 'step')} ({size:,.1f} MB)."
+    steps, updates = index["counters"]["steps"], index["counters"]["updates"]
+    progress = counted(updates, "update") if updates and not steps else counted(steps, "step")
+    where = f"{code(short_path(path))}, at {progress} ({size:,.1f} MB)."
     advice = "To carry on in another kernel, give that to <code>Experiment</code> as its <code>folder</code>."
     return f"Saved in {where}" if exp.folder else f"A copy is saved in {where} {advice}"

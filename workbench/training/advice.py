@@ -47,7 +47,7 @@ def advice(trainer: Trainer) -> dict[str, str]:
             f"reward was found; try entropy={10 * settings.entropy or 0.01:g}, a larger prefill, or an extra_reward."
         )
     patient, seeks_reward = trainer.updates >= settings.warmup + trainer.model.patience, settings.reward_scale > 0
-    if patient and seeks_reward and trainer.model.has("policy") and (scores := _no_better_than_random(rows)):
+    if patient and seeks_reward and trainer.model.has("policy") and (scores := _no_better_than_random(trainer)):
         found["score"] = (
             f"The agent is not learning: after {trainer.updates:,} updates it scores {scores[1]:.3g}, no better than "
             f"random play's {scores[0]:.3g}. {_likeliest_cause(trainer, first, now)}"
@@ -68,14 +68,17 @@ def advice(trainer: Trainer) -> dict[str, str]:
     return found
 
 
-def _no_better_than_random(rows: list[dict[str, Any]]) -> tuple[float, float] | None:
+def _no_better_than_random(trainer: Trainer) -> tuple[float, float] | None:
     """The mean scores of the prefill and of the latest games, unless the second is two standard errors higher.
 
-    Where no game ended within the prefill, those of the explorers stand in.
+    Where no game ended within the prefill, those of the explorers stand in. A long game that has just ended may
+    have been begun by an agent that knew nothing, so only those count that lie wholly in the run's second half.
     """
+    rows, envs = trainer.rows, trainer.settings.envs
     random = [row["score"] for row in rows if "score" in row and not row["update"]]
     random = random or [row["explorer/score"] for row in rows if "explorer/score" in row]
-    later = (row["score"] for row in reversed(rows) if "score" in row and 2 * row["update"] > rows[-1]["update"])
+    games = (row for row in reversed(rows) if "score" in row and 2 * row["update"] > trainer.updates)
+    later = (row["score"] for row in games if 2 * (row["step"] - envs * row["length"]) > trainer.steps)
     if len(random) < 2 or len(latest := list(itertools.islice(later, GAMES))) < 2:
         return None
     error = sum(statistics.variance(scores) / len(scores) for scores in (random, latest)) ** 0.5

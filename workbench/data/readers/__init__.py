@@ -70,6 +70,7 @@ def _read(path: Path, layout: Layout, room: Room, depth: int) -> Iterator[Episod
 
 def _folder(path: Path, layout: Layout, room: Room, depth: int) -> Iterator[Episode]:
     inside = sorted((x for x in path.iterdir() if not x.name.startswith((".", "~$", "__"))), key=frames.natural_order)
+    clips = [x for x in inside if x.is_dir() or x.suffix.lower() in frames.VIDEOS]
     if depth > MOST_DEPTH:
         raise ValueError(f"{path} is past the limit of {MOST_DEPTH} folders in folders. Give one that is further in.")
     if (path / "meta" / "info.json").is_file():
@@ -77,20 +78,19 @@ def _folder(path: Path, layout: Layout, room: Room, depth: int) -> Iterator[Epis
     elif any((x / "metadata.json").is_file() and any(x.glob("*.hdf5")) for x in (path, path / "data")):
         yield from minari_data.read(path, room.take)
     elif pictures := [x for x in inside if x.suffix.lower() in frames.PICTURES]:
-        if len(pictures) > 1 and len(others := [x for x in inside if x.is_dir() or x.suffix in frames.VIDEOS]) == 0:
+        if len(pictures) > 1 and not clips:
             own = [x for x in inside if x.suffix.lower() in tables.READERS]
             yield from _with_table(path, frames.read_pictures(pictures, room), own + _tables_beside(path), layout, room)
         else:
             raise ValueError(
                 f"{path} holds {pictures[0].name}, but not frames alone. Put the frames of each episode, "
-                f"at least two, in a folder of their own{'' if len(pictures) < 2 else f', away from {others[0].name}'}."
+                f"at least two, in a folder of their own{'' if len(pictures) < 2 else f', away from {clips[0].name}'}."
             )
     else:
-        clips = {x for x in inside if x.is_dir() or x.suffix.lower() in frames.VIDEOS}
         taken = {table for clip in clips for table in _tables_beside(clip)}
-        for one in inside:
-            if one not in taken and (one in clips or one.suffix.lower() in tables.READERS):
-                yield from _read(one, layout, room, depth + 1)
+        alone = [x for x in inside if x.is_file() and x.suffix.lower() in tables.READERS and x not in taken]
+        for one in sorted(clips + alone, key=frames.natural_order):
+            yield from _read(one, layout, room, depth + 1)
 
 
 def _tables_beside(clip: Path) -> list[Path]:

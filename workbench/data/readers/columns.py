@@ -92,6 +92,9 @@ class Table:
     def numbers(self, name: str) -> np.ndarray:
         """An empty cell is NaN."""
         if (values := self.columns[name]).dtype.kind in "buif":
+            dotted = values % 1 > 0 if values.dtype.kind == "f" and self._has_decimal_commas() else np.array([])
+            if dotted.any() and abs(values[dotted]).min() > 1:
+                raise self._unclear_mark(dotted.argmax(), name, "point")
             return values
         if len(values) and isinstance(values[0], np.ndarray):  # a list in each row
             if (uneven := np.array([np.shape(row) != values[0].shape for row in values])).any():
@@ -101,11 +104,7 @@ class Table:
         if len(commas := text[text.str.contains(",", regex=False, na=False)]):
             could_be_thousands = self.separator != ";" and commas.str.fullmatch(r"-?[1-9]\d{0,2},\d{3}").all()
             if could_be_thousands or text.str.contains(".", regex=False).any():
-                raise self.refuse(
-                    commas.index[0],
-                    f"in the column {name!r}, the comma of {commas.iloc[0]!r} may mark decimals or thousands. Save the "
-                    "table with one decimal mark and no mark for thousands.",
-                )
+                raise self._unclear_mark(commas.index[0], name, "comma")
             text = text.str.replace(",", ".", regex=False)
         text = text.str.lower().str.replace("−", "-").replace({"true": "1", "false": "0"})
         try:
@@ -113,6 +112,14 @@ class Table:
         except ValueError:
             place = (pd.to_numeric(text, errors="coerce").isna() & text.notna()).to_numpy().argmax()
             raise self.refuse(place, f"{name!r} is {values[place]!r}, not a number. Mend or remove it.") from None
+
+    def _has_decimal_commas(self) -> bool:
+        texts = (pd.Series(x[:1000]) for x in self.columns.values() if self.separator == ";" and x.dtype == object)
+        return any(text.astype("string").str.fullmatch(r"\s*[-−]?\d+,\d+\s*").any() for text in texts)
+
+    def _unclear_mark(self, place: Any, name: str, mark: str) -> ValueError:
+        fix = "Save the table with one decimal mark and no mark for thousands."
+        return self.refuse(place, f"in the column {name!r}, a {mark} may mark decimals or thousands. {fix}")
 
     def whole(self, name: str, values: np.ndarray, places: np.ndarray) -> np.ndarray:
         """The `values` at these `places`, none of which may be missing."""
