@@ -26,13 +26,11 @@ LONG, HELD = 300, 12  # steps of the dream in a strip, and for which each arrow 
 ARROWS = ["ArrowLeft", "ArrowUp", "ArrowRight", "ArrowDown"]
 
 
-def in_place(exp, episodes):
-    """The share of small things that are in their place, 1 and AHEAD steps into dreams from every third step."""
-    long = [episode for episode in episodes if len(episode) > AHEAD + 3]
-    counts = sum(
-        (views.horizon_error(exp, x, AHEAD, (len(x) - AHEAD) // 3).counts for x in long), np.zeros((2, AHEAD + 1))
-    )
-    return share(counts)[[1, AHEAD]]
+def dreamed(exp, episodes):
+    """Of dreams from every third step: the small things in place at each step, and the relative error at the last."""
+    found = [views.horizon_error(exp, x, AHEAD, (len(x) - AHEAD) // 3) for x in episodes if len(x) > AHEAD + 3]
+    counts = sum((one.counts for one in found), np.zeros((2, AHEAD + 1)))
+    return share(counts), sum(one.error[AHEAD] for one in found) / len(found) if found else np.nan
 
 
 def rally(exp, seed):
@@ -49,9 +47,10 @@ def measures(exp, task, games):
     episodes = [exp.record(STEPS, seed=seed, policy="random") for seed in seeds]
     drawn = views.reconstruction(exp, episodes[0])
     found = {"relative error": drawn.relative_error, "small things": drawn.small_things}
-    found["1 into a dream"], found[f"{AHEAD} into a dream"] = in_place(exp, episodes)
+    in_place, found[f"error {AHEAD} into a dream"] = dreamed(exp, episodes)
+    found["in place 1 into a dream"], found[f"{AHEAD} into a dream"] = in_place[[1, AHEAD]]
     if task == "Pong":
-        found[f"{AHEAD} into a rally"] = in_place(exp, [rally(exp, seed) for seed in seeds])[1]
+        found[f"{AHEAD} into a rally"] = dreamed(exp, [rally(exp, seed) for seed in seeds])[0][AHEAD]
     found["score"] = exp.evaluate(games, seed=FRESH_SEED).mean() if games else np.nan
     return ", ".join(f"{name} {value:.3g}" for name, value in found.items() if not np.isnan(value))
 

@@ -15,6 +15,7 @@ from workbench.models.base import each
 from workbench.models.observations import ImageKey, Packed
 from workbench.models.tiles.dictionary import Dictionary
 from workbench.models.tiles.losses import WINDOW, past_of
+from workbench.models.tiles.world import draw_entry
 from workbench.training.graphs import HostWatch
 from workbench.training.learner import Learner
 from workbench.using import inference
@@ -77,6 +78,14 @@ def test_priorities_are_undone_by_the_weights():
     drawn = replay.prioritised(20_000, 2, lambda slots: 1 + 20.0 * replay.arrays["is_terminal"][slots])
     ends, true = drawn.batch.is_terminal[:, -1].float(), replay.latest("is_terminal").mean()
     assert ends.mean() > 0.7 and (ends * drawn.batch.weight[:, 0]).mean() == pytest.approx(true, rel=0.1)
+
+
+@pytest.mark.parametrize("chance, expected", [(0.1, 0), (0.4, 0.4), (0.9, 1)])
+def test_a_thing_with_many_looks_is_erased_no_more_often_than_is_predicted(chance, expected):
+    logits = torch.tensor([chance] + [(1 - chance) / 50] * 50).log().expand(2000, -1)
+    luck = torch.rand(2000, 2, generator=torch.Generator().manual_seed(0))
+    drawn = draw_entry(logits, torch.zeros(2000, dtype=torch.int64), luck)
+    assert (drawn == 0).float().mean() == pytest.approx(expected, abs=0.03)
 
 
 @pytest.mark.slow

@@ -28,7 +28,7 @@ class Dream {
       if (!this.isActive(cell)) continue;
       const hidden = this.hidden(summary, next, cell);
       if (this.draw([0, this.linear("change", hidden)[0]], data.CUT) && this.size > 1) {
-        next[cell] = this.draw(this.choices(hidden, cell), data.CUT);
+        next[cell] = this.drawEntry(this.choices(hidden, cell), data.usual[cell]);
       }
     }
     this.ages = this.ages.map((age, cell) => (next[cell] === now[cell] ? Math.min(age + 1, data.OLDEST) : 0));
@@ -109,6 +109,12 @@ class Dream {
   block(name, x) {
     const up = this.linear(`${name}.up`, normed(x));
     return add(this.linear(`${name}.down`, x.map((_, i) => (up[i] / (1 + Math.exp(-up[i]))) * up[x.length + i])), x);
+  }
+
+  drawEntry(logits, usual) {
+    const others = logits.with(usual, -1e4), top = others.reduce((a, b) => Math.max(a, b));
+    const anyOther = top + Math.log(others.reduce((sum, x) => sum + Math.exp(x - top), 0));
+    return this.draw([anyOther, logits[usual]], this.data.CUT) ? usual : this.draw(others, this.data.CUT);
   }
 
   draw(logits, cut) {

@@ -14,7 +14,9 @@ WINDOW = OLDEST + 2  # steps that it takes to know the ages before the last one
 CELLS = 6  # of each kind, changing and not, for each frame of a batch
 NEAR, FAR, WORST = 1.0, 0.15, 8.0  # the odds that a cell is drawn: near a change, elsewhere, and if it was the worst
 BUSY = 0.05  # the activity from which a cell is drawn less, to leave room for what is rare
-STRAY, BLURRED, ERASED = 0.002, 0.05, 0.003  # the chances of each way to spoil a tile
+STRAY = 0.002  # the chance that a cell near a change holds a tile from elsewhere
+BLURRED, BLINKED, LOST = 0.7, 0.1, 0.25  # in the worst frames: the shares that are similar, erased once, and erased
+FAIR = 0.25  # the wear from which a frame's loss says too little of the frame to be its priority
 SPONTANEOUS_RATE = 0.002
 
 
@@ -22,7 +24,8 @@ def world_losses(world: World, dictionary: Dictionary, scene: Scene, batch: Batc
     """Of the last step of each sequence, given the `WINDOW` steps up to it."""
     tiles, real = batch.observation[dictionary.name], ~batch.is_first[:, -1]
     true, following, reward = past_of(tiles[:, :-1], batch), tiles[:, -1].long(), batch.reward[:, -1]
-    state = spoilt(true, scene, world.near_change(true["ages"]))
+    wear = rng.uniform(real.shape, real.device) ** 3
+    state = spoilt(true, scene, world.near_change(true["ages"]), wear[:, None, None])
     now = state["tiles"][:, -1]
     changes, near = following != now, world.near_change(state["ages"]) | (now != scene.usual)
 
@@ -54,6 +57,7 @@ def world_losses(world: World, dictionary: Dictionary, scene: Scene, batch: Batc
     errors = (missed + F.pad(which, (0, count))).detach() * (state["tiles"] == true["tiles"]).all(1).take(drawn)
     surprise, place = torch.zeros_like(odds).flatten().scatter_reduce(0, drawn, errors, "amax").view_as(odds).max(1)
     stored = {"surprise": surprise + (paid + ended).detach() + 1e-3, "worst_cell": place + 1}
+    stored = {name: value.where(wear < FAIR, batch.start[name]) for name, value in stored.items()}
     assert batch.weight is not None
     terms = {"change": 2 * whether, "tile": which, "rew": paid * batch.weight[:, 0], "con": ended * batch.weight[:, 0]}
     spontaneous = scene.spontaneous.lerp((changes & ~near).float().mean(0), SPONTANEOUS_RATE)
@@ -73,13 +77,17 @@ def past_of(tiles: Tensor, batch: Batch) -> State:
     return {"tiles": tiles[:, -PAST:].long(), "ages": ages, "actions": batch.action[:, -PAST:-1]}
 
 
-def spoilt(state: State, scene: Scene, near: Tensor) -> State:
-    """With the faults that a dream makes. The target keeps none of them, so the model learns to heal."""
+def spoilt(state: State, scene: Scene, near: Tensor, wear: Tensor) -> State:
+    """With the faults that a dream makes. The target keeps none of them, so the model learns to heal.
+
+    Most frames have little `wear`, so that it still trusts a past that agrees with itself.
+    """
     tiles, ages = state["tiles"], state["ages"]
-    luck, (stray, source, lasting) = rng.uniform(tiles.shape, tiles.device), rng.uniform((3, *ages.shape), ages.device)
+    luck, (stray, source, lasting, loss) = (rng.uniform(x, ages.device) for x in (tiles.shape, (4, *ages.shape)))
     moving = (ages < PAST)[:, None] & (tiles != scene.usual)
-    similar = scene.similar.take(tiles * SIMILAR + (luck * (SIMILAR / BLURRED)).long() % SIMILAR)
-    faulty = similar.where(moving & (luck < BLURRED), scene.usual.where(moving & (luck > 1 - ERASED), tiles))
+    similar = scene.similar.take(tiles * SIMILAR + (luck * 2**20).long() % SIMILAR)
+    erased = moving & (luck > 1 - BLINKED * wear) | (ages < OLDEST)[:, None] & (loss[:, None] < LOST * wear)
+    faulty = scene.usual.where(erased, similar.where(moving & (luck < BLURRED * wear), tiles))
 
     total = (moving[:, -1] + 1e-4).cumsum(1)  # a stray tile is a copy of one that moves
     copies = tiles[:, -1].gather(1, torch.searchsorted(total, source * total[:, -1:]))

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from workbench.models.tiles.dictionary import Dictionary
 
-SIMILAR = 4  # entries that are listed as the closest to each
+SIMILAR = 16  # entries that are listed as the closest to each
 OCTAVES, PER_OCTAVE = 16, 4  # rewards are told apart from 2^-16 to 2^16, to within a fifth of their size
 REWARD_CLASSES = 4 * OCTAVES * PER_OCTAVE + 3  # the middle one is no reward
 

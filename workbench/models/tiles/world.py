@@ -157,14 +157,15 @@ class World(nn.Module):
         active[:, 0] = True  # so that there is one
         all_rows, all_cells = active.nonzero(as_tuple=True)
         past = self.from_past(context, state, reward.sign(), all_rows, all_cells)
-        luck, following = rng.uniform((len(past), 2), now.device), now.clone()
+        luck, following = rng.uniform((len(past), 3), now.device), now.clone()
         due = torch.arange(len(past) * bool(dictionary.size > 1), device=now.device)
         while len(due):
             rows, cells = all_rows[due], all_cells[due]
             hidden, tiles = self.hidden(context, past[due], following, rows, cells), now[rows, cells]
             (at,) = draw(F.pad(self.change(hidden), (1, 0)), luck[due, 0], CUT).nonzero(as_tuple=True)
             own, usual = state["tiles"][rows[at], :, cells[at]], scene.usual[cells[at]]
-            tiles[at] = draw(self.choices(context, hidden[at], own, usual, dictionary.size), luck[due[at], 1], CUT)
+            logits = self.choices(context, hidden[at], own, usual, dictionary.size)
+            tiles[at] = draw_entry(logits, usual, luck[due[at], 1:])
             new, stale = tiles != following[rows, cells], F.pad(torch.zeros_like(active), (0, 1))
             following[rows, cells], stale[rows[new, None], self.neighbours[cells[new], -EARLIER:]] = tiles, True
             (due,) = stale[all_rows, all_cells].nonzero(as_tuple=True)
@@ -190,6 +191,13 @@ class World(nn.Module):
         data |= dict(possible=scene.reward_counts > 0, spontaneous=scene.spontaneous > SPONTANEOUS)
         data |= dict(neighbours=self.neighbours, layers=len(self.blocks), shape=dictionary.shape)
         return data | dict(side=dictionary.side, grid=self.grid, PAST=PAST, OLDEST=OLDEST, NOTICED=NOTICED, CUT=CUT)
+
+
+def draw_entry(logits: Tensor, usual: Tensor, luck: Tensor) -> Tensor:
+    """First whether it is the `usual` one. Else the cut would favour that over a thing's many looks, and erase it."""
+    others = logits.scatter(1, usual[:, None], NEVER)
+    kinds = torch.cat([others.logsumexp(1, keepdim=True), logits.gather(1, usual[:, None])], 1)
+    return usual.where(draw(kinds, luck[:, 0], CUT) > 0, draw(others, luck[:, 1], CUT))
 
 
 def draw(logits: Tensor, luck: Tensor, cut: float) -> Tensor:
