@@ -27,10 +27,11 @@ ARROWS = ["ArrowLeft", "ArrowUp", "ArrowRight", "ArrowDown"]
 
 
 def dreamed(exp, episodes):
-    """Of dreams from every third step: the small things in place at each step, and the relative error at the last."""
+    """Of dreams from every third step: small things in place at each step, and the last error over a held frame's."""
     found = [views.horizon_error(exp, x, AHEAD, (len(x) - AHEAD) // 3) for x in episodes if len(x) > AHEAD + 3]
     counts = sum((one.counts for one in found), np.zeros((2, AHEAD + 1)))
-    return share(counts), sum(one.error[AHEAD] for one in found) / len(found) if found else np.nan
+    error, held = sum((np.array([one.error[AHEAD], one.baseline[AHEAD]]) for one in found), np.zeros(2))
+    return share(counts), error / held if held else np.nan
 
 
 def rally(exp, seed):

@@ -187,3 +187,17 @@ def test_an_update_and_an_action_fit_in_a_cuda_graph():
     with HostWatch() as watch:
         assert learner.update(agent, batch).metrics.is_meta and agent.act(state, *step)[1].is_meta
     assert watch.found == []
+
+
+def test_errors_are_scaled_by_whole_games_though_they_open_with_a_still_picture():
+    def env():
+        game = gym.make("CartPole-v1", max_episode_steps=100, sutton_barto_reward=True)
+        game.unwrapped.theta_threshold_radians = game.unwrapped.x_threshold = np.inf
+        space = spaces.Box(0, 255, (4, 4, 1), np.uint8)
+        return gym.wrappers.TransformObservation(
+            game, lambda _: np.full(space.shape, 200 * (game._elapsed_steps > 50), np.uint8), space
+        )
+
+    exp = wb.Experiment(env, "tiles", **SMALL | dict(envs=32, prefill=10_000))
+    exp.train(steps=3200, progress=False)
+    assert views.dream(exp, exp.record(policy="random"), 50, 1).baseline[1] == pytest.approx(4, rel=0.05)

@@ -58,8 +58,10 @@ def usual_variance(exp: Experiment, name: str, values: np.ndarray) -> float:
         if isinstance(scale, Scale) and scale.name == name and scale.calibrated:
             return float((scale.deviation.double().square() * (scale.deviation != 1)).mean())
     if (replay := exp.trainer.replay).added.sum() > len(replay.added):
-        ends = np.minimum(replay.added, replay.oldest + max(2, SAMPLE_STEPS // replay.streams))
-        values = exp.agent.decompress(replay.observations(replay.slots(replay.oldest, ends)))[name].numpy(force=True)
+        # Far into each stream, since a game may open with a still picture.
+        streams, positions = replay.slots(replay.oldest, np.minimum(replay.added, replay.oldest + SAMPLE_STEPS))
+        some = slice(None, None, max(1, len(streams) // SAMPLE_STEPS))
+        values = exp.agent.decompress(replay.observations((streams[some], positions[some])))[name].numpy(force=True)
     return float(values.var(0, dtype=float).mean())
 
 
