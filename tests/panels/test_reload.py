@@ -1,5 +1,6 @@
 """Reloading the page leaves the kernel, and so the panels, running."""
 
+import nbformat
 import pytest
 from playwright.sync_api import expect
 
@@ -22,7 +23,13 @@ def test_panels_stay_live_after_a_rerun_and_a_reload(lab):
     training.get_by_role("button", name="Start training").click()
     play.get_by_role("button", name="Play").click()
     expect(play.locator(".wb-caption")).to_contain_text("dreaming for")
-    lab.command("docmanager:save")
+
+    def saved_pictures():
+        lab.command("docmanager:save")
+        cells = nbformat.read(lab.folder / "reload.ipynb", 4).cells
+        return [cells[number].outputs[-1].data["image/png"] for number in (TRAINING, VIEWER, DREAM)]
+
+    before = saved_pictures()
     for _ in range(3):  # now and then JupyterLab looks for a cell's widget before it has fetched them from the kernel
         page.reload()
         expect(page.locator(".wb-panel").or_(page.get_by_text("model not found"))).to_have_count(len(CELLS))
@@ -41,3 +48,4 @@ def test_panels_stay_live_after_a_rerun_and_a_reload(lab):
     expect(dream).to_contain_text("Not an error")
     play.get_by_role("button", name="New game").click()
     expect(play.locator(".wb-caption")).to_contain_text("Step 0 ")
+    assert [old != new for old, new in zip(before, saved_pictures(), strict=True)] == [True] * 3

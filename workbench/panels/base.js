@@ -1,6 +1,7 @@
-// Marks a panel whose kernel has died, restarted or cannot be reached. Its widgets would otherwise look as ever.
 const ENDED = ["restarting", "autorestarting", "terminating", "dead"];
+const WIDGET_VIEW = "application/vnd.jupyter.widget-view+json";
 
+// Marks a panel whose kernel has died, restarted or cannot be reached. Its widgets would otherwise look as ever.
 function render({ model, el }) {
   const kernel = model.widget_manager?.kernel; // which other front ends than JupyterLab may not offer
   if (!kernel) return;
@@ -26,4 +27,25 @@ function render({ model, el }) {
   return () => signals.forEach((signal) => signal.disconnect(check));
 }
 
-export default { render };
+// A reloaded page has forgotten which output a display id stands for, and would save an old picture of the panel.
+function initialize({ model }) {
+  const { kernel, context } = model.widget_manager ?? {};
+  if (!kernel || !context) return;
+
+  function keepPicture(_, { header, content: { transient, data } }) {
+    if (header.msg_type !== "update_display_data" || transient?.display_id !== model.get("panel")) return;
+    for (const { outputs } of context.model.cells) {
+      for (let at = 2; at < (outputs?.length ?? 0); at++) {
+        const [widget, picture] = [outputs.get(at - 2).data[WIDGET_VIEW], outputs.get(at).data["image/png"]];
+        if (widget?.model_id === transient.display_id && picture && picture !== data["image/png"]) {
+          outputs.set(at, { output_type: "display_data", data, metadata: {} });
+        }
+      }
+    }
+  }
+
+  kernel.iopubMessage.connect(keepPicture);
+  return () => kernel.iopubMessage.disconnect(keepPicture);
+}
+
+export default { initialize, render };

@@ -14,8 +14,9 @@ from typing import Any, TypeVar
 
 import anywidget
 import ipywidgets as widgets
+import traitlets
 from IPython import get_ipython
-from IPython.display import display
+from IPython.display import display, update_display
 
 from workbench.panels.session import Worker
 from workbench.panels.stage import Stage
@@ -37,8 +38,9 @@ _made_in_this_cell: collections.Counter[object] = collections.Counter()
 
 
 class KernelWatch(anywidget.AnyWidget):
-    """Brings the style sheet, and greys its panel out once the kernel is gone."""
+    """Brings the style sheet, greys its panel out once the kernel is gone, and keeps its snapshot after a reload."""
 
+    panel = traitlets.Unicode().tag(sync=True)  # the id of the panel's widget, and of its snapshot's output
     _esm = Path(__file__).with_suffix(".js").read_text(encoding="utf-8")
     _css = Path(__file__).with_suffix(".css").read_text(encoding="utf-8")
 
@@ -54,10 +56,10 @@ class Panel:
         self.failure: Exception | None = None  # why the panel has no result to show
         self.worker: Worker | None = None
         self.stage, self.controls, self.error, self.body = stage or Stage(), row(), widgets.HTML(), column()
-        self.widget = widgets.VBox([KernelWatch().add_class("wb-watch"), self.controls, self.error, self.body])
-        self.widget.add_class("wb-panel")
+        self.widget = widgets.VBox().add_class("wb-panel")
+        self._id, self._displayed = self.widget.model_id, False
+        self.widget.children = KernelWatch(panel=self._id).add_class("wb-watch"), self.controls, self.error, self.body
         self.on_close = contextlib.ExitStack()
-        self._handles: list[Any] = []
         open_panels.append(self)
 
     # Making controls.
@@ -179,10 +181,8 @@ class Panel:
         return self.stage.view.png(self.stage.step)
 
     def update_snapshot(self) -> None:
-        if self._handles and not self.closed:
-            bundle = self._snapshot_bundle()
-            for handle in self._handles:
-                handle.update(bundle, raw=True)
+        if self._displayed and not self.closed:
+            update_display(self._snapshot_bundle(), display_id=self._id, raw=True)
 
     def catch_up(self) -> None:
         """Called after each cell, which may have changed what the panel shows."""
@@ -206,7 +206,8 @@ class Panel:
         if not self.closed:
             display({_WIDGET_VIEW: self.widget._repr_mimebundle_()[_WIDGET_VIEW], "text/plain": ""}, raw=True)
             display({"text/html": _SWITCH, "text/plain": ""}, raw=True)
-        self._handles.append(display(self._snapshot_bundle(), raw=True, display_id=True))
+        display(self._snapshot_bundle(), raw=True, display_id=self._id)
+        self._displayed = True
 
     def _snapshot_bundle(self) -> dict[str, Any]:
         name = type(self).__name__
