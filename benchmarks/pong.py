@@ -1,7 +1,7 @@
-"""Whether the Pong model's dream can be played: a bot plays in it, and in the real game.
+"""Whether a dream of Pong can be played: a bot plays in it, and in the real game.
 
     python benchmarks/pong.py
-    python benchmarks/pong.py --folder notebooks/models/pong    # the tile model
+    python benchmarks/pong.py --folder notebooks/pong    # the grid model
     python benchmarks/pong.py --gif docs/dream.gif    # records the first of those dreams instead
 
 The bot sees only frames. In the dream it never gets a real one after the first.
@@ -17,7 +17,7 @@ from PIL import Image
 import workbench as wb
 from workbench import views
 
-SHIPPED = Path(__file__).parents[1] / "notebooks" / "pong"
+SHIPPED = Path(__file__).parents[1] / "notebooks" / "models" / "pong"
 FPS = 15
 STAY, UP, DOWN = 0, 2, 3
 FIELD, BALL, PADDLE = np.array([[144, 72, 17], [236, 236, 236], [92, 186, 92]])
