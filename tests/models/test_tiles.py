@@ -1,5 +1,7 @@
 """The tile model: its dictionary, its replay, what it learns of small games, and the calls that take it."""
 
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -201,3 +203,11 @@ def test_errors_are_scaled_by_whole_games_though_they_open_with_a_still_picture(
     exp = wb.Experiment(env, "tiles", **SMALL | dict(envs=32, prefill=10_000))
     exp.train(steps=3200, progress=False)
     assert views.dream(exp, exp.record(policy="random"), 50, 1).baseline[1] == pytest.approx(4, rel=0.05)
+
+
+@pytest.mark.slow
+def test_the_shipped_pong_charges_a_miss_once():
+    with wb.Experiment.load(Path(__file__).parents[2] / "notebooks/models/pong", replay=False, device="cpu") as exp:
+        rewards = exp.rollout(exp.record(5), 5, np.full((4, 200), 2)).rewards  # the paddle stays at the top
+    gaps = np.concatenate([np.diff(np.flatnonzero(row < 0)) for row in np.asarray(rewards)])
+    assert set(np.unique(rewards)) <= {-1, 0, 1} and len(gaps) >= 4 and gaps.min() > 10
