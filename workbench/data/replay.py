@@ -165,9 +165,9 @@ class Replay:
     def observations(self, slots: Slots) -> Packed:
         return Packed({name: self._read(f"obs/{name}", slots) for name in self.model.observations.shapes})
 
-    def spread(self, count: int) -> Packed:
-        """About that many observations, from all over."""
-        streams, positions = self.slots(self.oldest, self.added)
+    def spread(self, count: int, oldest: int | None = None) -> Packed:
+        """About that many observations, from all over, or from that many `oldest` steps of each stream."""
+        streams, positions = self.slots(self.oldest, np.minimum(self.added, self.oldest + (oldest or self.capacity)))
         spread = slice(None, None, max(1, len(streams) // count))
         return self.observations((streams[spread], positions[spread]))
 

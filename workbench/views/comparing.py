@@ -59,9 +59,7 @@ def usual_variance(exp: Experiment, name: str, values: np.ndarray) -> float:
             return float((scale.deviation.double().square() * (scale.deviation != 1)).mean())
     if (replay := exp.trainer.replay).added.sum() > len(replay.added):
         # Far into each stream, since a game may open with a still picture.
-        streams, positions = replay.slots(replay.oldest, np.minimum(replay.added, replay.oldest + SAMPLE_STEPS))
-        some = slice(None, None, max(1, len(streams) // SAMPLE_STEPS))
-        values = exp.agent.decompress(replay.observations((streams[some], positions[some])))[name].numpy(force=True)
+        values = exp.agent.decompress(replay.spread(SAMPLE_STEPS, oldest=SAMPLE_STEPS))[name].numpy(force=True)
     return float(values.var(0, dtype=float).mean())
 
 
