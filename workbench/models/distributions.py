@@ -24,12 +24,16 @@ def symexp(x: Tensor) -> Tensor:
 
 def sample_one_hot(probs: Tensor) -> Tensor:
     """Over the last axis, by inverting the cumulative distribution."""
+    if rng.takes_mode():
+        return torch.zeros_like(probs).scatter(-1, probs.argmax(-1, keepdim=True), 1.0)
     point = rng.uniform((*probs.shape[:-1], 1), probs.device)
     index = probs.detach()[..., :-1].cumsum(-1).le_(point).sum(-1, keepdim=True).long()
     return probs.new_zeros(probs.shape).scatter_(-1, index, 1.0)
 
 
 def sample_normal(mean: Tensor, deviation: Tensor) -> Tensor:
+    if rng.takes_mode():
+        return mean
     if torch.compiler.is_exporting():  # ONNX has no erfinv
         return mean + deviation * torch.randn_like(mean)
     return mean + deviation * math.sqrt(2) * (2 * rng.uniform(mean.shape, mean.device) - (1 - 2**-24)).erfinv()

@@ -69,6 +69,19 @@ def as_global(generator: torch.Generator) -> Iterator[None]:
             default.set_state(before)
 
 
+@contextlib.contextmanager
+def most_likely() -> Iterator[None]:
+    """In this thread, the package's distributions give their mode in place of a sample."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, _thread, "takes_mode", takes_mode())
+        _thread.takes_mode = True
+        yield
+
+
+def takes_mode() -> bool:
+    return getattr(_thread, "takes_mode", False)
+
+
 def uniform(shape: tuple[int, ...], device: torch.device) -> Tensor:
     """From this thread's active stream. Compiled code cannot be handed a generator, so it uses the global one."""
     if torch.compiler.is_compiling():

@@ -89,7 +89,7 @@ class LinkedPrior(nn.Module):
         if stoch is not None:
             return self._probs(logits + stoch @ links)
         with torch.no_grad():
-            noisy = logits - rng.uniform(logits.shape, logits.device).log().neg().log()
+            noisy = logits - (0 if rng.takes_mode() else rng.uniform(logits.shape, logits.device).log().neg().log())
             latents = noisy.unflatten(-1, (-1, self.classes))  # a view, which the loop changes
             for latent, its_links in zip(latents.unbind(-2)[:-1], links.split(self.classes), strict=False):
                 noisy += F.embedding(latent.argmax(-1), its_links)
