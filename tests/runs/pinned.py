@@ -18,6 +18,7 @@ from gymnasium import spaces
 from torch import nn
 
 import workbench as wb
+from workbench.models.rssm import RSSM, Core
 
 SMALL = dict(size="nano", units=8, bins=31, batch_size=4, batch_length=4, prefill=24, train_ratio=8, horizon=4, envs=2)
 SMALL |= dict(replay_size=200, log_every=1, device="cpu")
@@ -26,8 +27,8 @@ SMALL |= dict(replay_size=200, log_every=1, device="cpu")
 class Walk(gym.Env):
     """A dot on a grid. It computes in whole numbers, so that it repeats on any machine."""
 
-    def __init__(self, image=False, continuous=False):
-        keys = dict(place=spaces.Box(0, 7, (2,)), side=spaces.Discrete(2))
+    def __init__(self, image=False, continuous=False, vectors=True):
+        keys = dict(place=spaces.Box(0, 7, (2,)), side=spaces.Discrete(2)) if vectors else {}
         self.observation_space = spaces.Dict(
             keys | ({"image": spaces.Box(0, 255, (8, 8, 1), np.uint8)} if image else {})
         )
@@ -79,8 +80,22 @@ class GuessTheAction(nn.Module):
         return {"guess": (self.head(features)[..., 0] - batch.action[..., 0]).square()}
 
 
+class HalvedCore(Core):
+    def forward(self, deter, stoch, action):
+        return super().forward(deter, stoch, action) / 2
+
+
+class HalvedRSSM(RSSM):
+    def __init__(self, tokens, actions, sizes):
+        super().__init__(tokens, actions, sizes)
+        self.core = HalvedCore(actions, sizes)
+
+
 OWN = dict(encoder=Encoder, decoder=Decoder, extra_loss=GuessTheAction)
 PAPER = dict(warmup=4, lr=1e-3)  # at the paper's own rate, an update moves a weight by about its rounding
+GRID = dict(size="grid", deter=8, hidden=16, depth=8, units=16, horizon=2)
+TILES = dict(size="tiles", hidden=8, depth=2, layers=1, classes=32, tile=2, envs=8, bins=None, horizon=None)
+ALL = dict(tries=2, blind_share=0.5, ending_share=0.25, event_share=0.25, lapse_share=0.25, envs=4)
 RUNS = {  # name: the environment's arguments, the preset, further settings, and own parts
     "quick": ({}, "quick", {}, {}),
     "quick-continuous": (dict(continuous=True), "quick", {}, {}),
@@ -88,17 +103,25 @@ RUNS = {  # name: the environment's arguments, the preset, further settings, and
     "quick-dense": (dict(image=True), "quick", dict(image_net="dense"), {}),
     "quick-conv": (dict(image=True), "quick", dict(image_net="conv"), {}),
     "quick-own-parts": ({}, "quick", {}, OWN),
-    "grid": (dict(image=True), "grid", dict(size="grid", deter=8, hidden=16, depth=8, units=16, horizon=2), {}),
+    "grid": (dict(image=True), "grid", GRID, {}),
     "paper": (dict(image=True, continuous=True), "paper", PAPER, {}),
     "atari100k": (dict(image=True), "atari100k", PAPER, {}),
     "dmc_proprio": (dict(continuous=True), "dmc_proprio", PAPER, {}),
+    # These were saved in format 3, and those above in format 2.
+    "quick-explorers": ({}, "quick", dict(envs=4), {}),
+    "quick-own-rssm": (dict(continuous=True), "quick", {}, dict(dynamics=HalvedRSSM)),
+    "quick-with-all": ({}, "quick", ALL, {}),
+    "paper-with-gain": ({}, "paper", PAPER | dict(gain=50), {}),
+    "grid-with-memory": (dict(image=True), "grid", GRID | dict(memory=True, reward_gain=10), {}),
+    "tiles": (dict(image=True, vectors=False), "tiles", TILES, {}),
 }
 
 
 def start(name, folder):
     """The line of code that made the run, and that carries on with it."""
     options, preset, settings, parts = RUNS[name]
-    return wb.Experiment(lambda: Walk(**options), preset, folder=folder, **SMALL | settings, **parts)
+    given = {name: value for name, value in (SMALL | settings).items() if value is not None}
+    return wb.Experiment(lambda: Walk(**options), preset, folder=folder, **given, **parts)
 
 
 def what_comes_next(exp):
@@ -115,7 +138,7 @@ def what_comes_next(exp):
     row = exp.metrics.dropna(subset="loss").iloc[-1].drop("seconds").dropna()
     results |= {f"metrics/{name}": value for name, value in row.items()}
     for name, value in exp.agent.state_dict().items():
-        move = (value - before[name]).double().flatten()
+        move = (value.double() - before[name].double()).flatten()
         places = torch.arange(len(move))
         results[f"move/{name}"] = torch.stack([move.norm(), *(move @ (k * places).cos().double() for k in (1, 2))])
     return {name: [float(f"{x:.6g}") for x in np.ravel(value).tolist()] for name, value in results.items()}
@@ -124,8 +147,7 @@ def what_comes_next(exp):
 def write(root, name):
     with start(name, root / name) as exp:
         # Until the two-hot heads have a peak, bins of ±5e8 have their share, and a logit's last bit moves a value.
-        for head in exp.agent.reward, exp.agent.critic, exp.agent.slow_critic:
-            head = getattr(head, "head", head)  # the grid's read a summary
+        for head in (module for module in exp.agent.modules() if hasattr(module, "bins")):
             head.out.bias.data = -head.bins.abs().log1p().square()
         exp.train(updates=8, progress=False)
     (root / name / "run.lock").unlink(missing_ok=True)
