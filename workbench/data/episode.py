@@ -1,18 +1,20 @@
 """An episode as plain arrays."""
 
 import contextlib
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import optree
+import pandas as pd
 from torch import Tensor
 
 from workbench.models import nested
 
 MOST_INFO_DEPTH = 8
+STEP_TOLERANCE = 0.1  # by which the mean time steps of long episodes may differ, as months do
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -23,6 +25,8 @@ class Episode:
     Actions that are left out become zeros, and rewards NaN.
     `terminated` says whether it reached a terminal state (True) or was only cut off (False); None is unknown.
     `infos` holds the numbers that came in `info` with each observation, by key, with NaN where a step had none.
+    `times` has the time of each observation, as numbers or `datetime64`. `columns` names the values of the "actions"
+    and of the "observations", where those are plain arrays. Text in an array is the name of a class.
     """
 
     observations: Any
@@ -30,6 +34,8 @@ class Episode:
     rewards: Any = None
     terminated: bool | None = None
     infos: dict[str, np.ndarray] = field(default_factory=dict)
+    times: Any = None
+    columns: dict[str, list[str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.terminated is not None:
@@ -52,6 +58,10 @@ class Episode:
                     "It holds n + 1 observations, n actions and n rewards, as arrays or lists with time first. "
                     "A tuple stands for the parts of a Tuple space."
                 )
+        if self.times is not None:
+            object.__setattr__(self, "times", times := np.asarray(self.times))
+            if times.shape != (len(self) + 1,) or times.dtype.kind not in "iufM":
+                raise ValueError(f"times must hold {len(self) + 1} numbers or datetime64, one for each observation.")
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -59,12 +69,38 @@ class Episode:
     def part(self, first: int, last: int) -> "Episode":
         """From observation `first` up to observation `last`, or to the end."""
         each: Any = optree.tree_map
-        seen, infos = each(lambda x: x[first : last + 1], (self.observations, self.infos))
+        seen, infos, times = each(lambda x: x[first : last + 1], (self.observations, self.infos, self.times))
         actions, rewards = each(lambda x: x[first:last], (self.actions, self.rewards))
-        return Episode(seen, actions, rewards, self.terminated if last >= len(self) else False, infos)
+        return Episode(seen, actions, rewards, self.terminated if last >= len(self) else False, infos, times, self.columns)
+
+    def with_action_order(self, columns: Sequence[str]) -> "Episode":
+        """With its actions in the order of these `columns`, if it has the same ones in another order."""
+        own = self.columns.get("actions", [])
+        if own == list(columns) or sorted(own) != sorted(columns):
+            return self
+        actions = self.actions[:, list(map(own.index, columns))]
+        return replace(self, actions=actions, columns=self.columns | {"actions": list(columns)})
 
     def __repr__(self) -> str:
         return f"<Episode of {len(self)} steps{'' if np.isnan(total := self.rewards.sum()) else f', return {total:g}'}>"
+
+
+def check_time_steps(episodes: Sequence[Episode], names: Sequence[str]) -> None:
+    """Refuse episodes that were logged at different rates: a model's step is one length of time."""
+    steps = []
+    for episode, name in zip(episodes, names, strict=True):
+        if episode.times is not None and len(episode):
+            span = episode.times[-1] - episode.times[0]
+            seconds = pd.Timedelta(span).total_seconds() if episode.times.dtype.kind == "M" else span
+            steps.append((len(episode), seconds / len(episode), name))
+    longest, usual, other = max(steps, key=lambda x: x[0], default=(1, 0, ""))
+    for length, step, name in steps:
+        jitter = (1 / length + 1 / longest) / 4
+        if abs(step - usual) > (STEP_TOLERANCE + jitter) * max(step, usual):
+            raise ValueError(
+                f"The time step of {name} is {step:g}, but that of {other} is {usual:g}. Resample them to one step, "
+                "or pass time=False to read_episodes to pool them regardless."
+            )
 
 
 def numbers_in(info: Any, prefix: str = "") -> dict[str, np.ndarray]:

@@ -21,6 +21,12 @@ def is_dataset(data: Any) -> bool:
     return isinstance(data, str | os.PathLike) or (minari is not None and isinstance(data, minari.MinariDataset))
 
 
+def is_folder(path: Path) -> bool:
+    """Whether a dataset is stored here, as HDF5, Arrow or Parquet."""
+    places = [x for x in (path, path / "data") if (x / "metadata.json").is_file()]
+    return any(any(x.glob("*.hdf5")) or (x / "0" / "metadata.json").is_file() for x in places)
+
+
 def episodes(dataset: Any, model: Model) -> Iterator[Episode]:
     if isinstance(dataset, str | os.PathLike):
         dataset = _open(dataset)

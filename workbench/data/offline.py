@@ -1,5 +1,6 @@
 """Episodes with no environment: their spaces, which of them are held out, and how those are saved."""
 
+import json
 import math
 import zlib
 from collections.abc import Mapping, Sequence
@@ -9,8 +10,8 @@ import gymnasium as gym
 import numpy as np
 import optree
 
-from workbench.data.episode import Episode
-from workbench.envs.recordings import space_of
+from workbench.data.episode import Episode, check_time_steps
+from workbench.envs.recordings import Classes, space_of
 from workbench.models import nested
 from workbench.models.observations import Observations
 from workbench.models.presets import PRECISE
@@ -25,7 +26,10 @@ def describe(episodes: Sequence[Episode]) -> dict[str, Any]:
             raise TypeError(f"Episode {number} is a {type(episode).__name__}. Read files with read_episodes first.")
         if _layout(episode) != _layout(episodes[0]):
             raise ValueError(f"Episode {number} has {_layout(episode)}, but episode 0 has {_layout(episodes[0])}.")
+    check_time_steps(episodes, [f"episode {number}" for number in range(len(episodes))])
+    episodes, columns = _aligned(episodes), episodes[0].columns.get("actions", [])
     spaces = {kind: _space([getattr(x, kind) for x in episodes], kind) for kind in ("observations", "actions")}
+    spaces["actions"] |= {"columns": columns} if columns[1:] else {}
     return spaces | {"checksum": zlib.crc32(np.array(list(map(_checksum, episodes))).tobytes())}
 
 
@@ -34,7 +38,7 @@ def split(episodes: Sequence[Episode], share: float) -> tuple[list[Episode], lis
 
     Copies of an episode stay together. Of a single episode, the end is held out.
     """
-    checksums = list(map(_checksum, episodes))
+    checksums = list(map(_checksum, episodes := _aligned(episodes)))
     if not share:
         return list(episodes), []
     if len(distinct := sorted(set(checksums))) == 1:
@@ -51,7 +55,7 @@ def settings_for(episodes: Sequence[Episode], spaces: Mapping[str, Any], preset:
     """What takes the place of the preset's values, to train on these `episodes`."""
     steps, paid = sum(len(episode) + 1 for episode in episodes), not np.isnan(episodes[0].rewards).all()
     settings: dict[str, Any] = dict(envs=1, explorer_share=0, replay_size=steps + max(steps // 4, 10_000))
-    settings |= dict(learn_rewards=paid, learn_agent=paid and spaces["actions"].get("discrete", [0])[0] != 1)
+    settings |= dict(learn_rewards=paid, learn_agent=paid and getattr(space_of(spaces["actions"]), "n", 0) != 1)
     is_precise = preset == "quick" and not Observations(space_of(spaces["observations"]), kinds).images
     return settings | (PRECISE if is_precise else {})
 
@@ -59,25 +63,39 @@ def settings_for(episodes: Sequence[Episode], spaces: Mapping[str, Any], preset:
 def to_arrays(episodes: Sequence[Episode], observations: gym.Space, actions: gym.Space) -> dict[str, np.ndarray]:
     arrays = {"lengths": np.array(list(map(len, episodes))), "rewards": np.concatenate([x.rewards for x in episodes])}
     for kind, space in ("observations", observations), ("actions", actions):
-        for name, (path, _) in nested.leaves(space, "").items():
-            arrays[f"{kind}/{name}"] = np.concatenate([nested.pick(getattr(x, kind), path) for x in episodes])
+        for name, (path, leaf) in nested.leaves(space, "").items():
+            values = np.concatenate([nested.pick(getattr(x, kind), path) for x in episodes])
+            arrays[f"{kind}/{name}"] = leaf.numbers(values) if isinstance(leaf, Classes) else values
+    labels = [{"columns": x.columns, "times": None if x.times is None else x.times.dtype.str} for x in episodes]
+    arrays["labels"] = np.frombuffer(json.dumps(labels).encode(), np.uint8)
+    arrays["times"] = np.frombuffer(b"".join(x.times.tobytes() for x in episodes if x.times is not None), np.uint8)
     return arrays | {"terminated": np.array([bool(x.terminated) for x in episodes])}
 
 
 def from_arrays(arrays: Mapping[str, np.ndarray], observations: gym.Space, actions: gym.Space) -> list[Episode]:
     def part(kind: str, space: gym.Space, first: int, end: int) -> Any:
-        return nested.build(space, lambda path, _: arrays[f"{kind}/{'/'.join(map(str, path))}"][first:end])
+        def values(path: nested.Path, leaf: gym.Space) -> np.ndarray:
+            stored = arrays[f"{kind}/{'/'.join(map(str, path))}"][first:end]
+            return leaf.names[stored] if isinstance(leaf, Classes) else stored
 
-    ends = arrays["lengths"].cumsum()
-    return [
-        Episode(
-            part("observations", observations, first + number, end + number + 1),
-            part("actions", actions, first, end),
-            arrays["rewards"][first:end],
-            arrays["terminated"][number],
-        )
-        for number, (first, end) in enumerate(zip(ends - arrays["lengths"], ends, strict=True))
-    ]
+        return nested.build(space, values)
+
+    episodes, first, offset = [], 0, 0
+    labels = json.loads(arrays["labels"].tobytes()) if "labels" in arrays else [{}] * len(arrays["lengths"])
+    for number, (length, label) in enumerate(zip(arrays["lengths"], labels, strict=True)):
+        times, end = None, first + length
+        if label.get("times"):
+            times = np.frombuffer(arrays["times"], label["times"], length + 1, offset)
+            offset += times.nbytes
+        seen = part("observations", observations, first + number, end + number + 1)
+        steps = part("actions", actions, first, end), arrays["rewards"][first:end], arrays["terminated"][number]
+        episodes.append(Episode(seen, *steps, times=times, columns=label.get("columns", {})))
+        first = end
+    return episodes
+
+
+def _aligned(episodes: Sequence[Episode]) -> list[Episode]:
+    return [episode.with_action_order(episodes[0].columns.get("actions", [])) for episode in episodes]
 
 
 def _layout(episode: Episode) -> dict[str, Any]:
@@ -88,7 +106,7 @@ def _layout(episode: Episode) -> dict[str, Any]:
 def _checksum(episode: Episode) -> int:
     checksum, nest = 0, cast(Any, (episode.observations, episode.actions, episode.rewards))
     for values in list[Any](optree.tree_leaves(nest)):
-        checksum = zlib.crc32(np.ascontiguousarray(values).data, checksum)
+        checksum = zlib.crc32(np.ascontiguousarray(values.tolist() if values.dtype.kind in "OU" else values), checksum)
     return checksum
 
 
@@ -97,8 +115,12 @@ def _space(values: list[Any], kind: str) -> dict[str, Any]:
         return {"dict": {name: _space([x[name] for x in values], kind) for name in first}}
     if isinstance(first, tuple):
         return {"tuple": [_space([x[place] for x in values], kind) for place in range(len(first))]}
+    if all(x.dtype.kind in "OU" and x.ndim == 1 and isinstance(x[0], str) for x in values):
+        if len(names := sorted({str(name) for x in values for name in set(x.tolist())})) > MOST_CLASSES:
+            raise ValueError(f"The {kind} have {len(names):,} texts such as {names[0]!r}, too many to be classes.")
+        return {"classes": names}
     if (dtype := np.result_type(*{x.dtype for x in values})).kind not in "buif":
-        raise ValueError(f"The {kind} must be numbers, not {first[0]!r}. Number the categories.")
+        raise ValueError(f"Each key of the {kind} must hold numbers, or one name for each step, not {first[0]!r}.")
     lows, highs = (np.array([extreme(x, 0) for x in values], float) for extreme in (np.fmin.reduce, np.fmax.reduce))
     low, high, box = np.nanmin(lows), np.nanmax(highs), {"shape": list(first.shape[1:]), "dtype": "float32"}
     if dtype.kind != "f" and first.ndim == 1 and high - low < MOST_CLASSES:

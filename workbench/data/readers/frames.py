@@ -10,10 +10,11 @@ import numpy as np
 from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from workbench.checks import extra
-from workbench.data.readers.columns import Room
+from workbench.data.readers.room import Room
 
 VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".gif")
 PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
+GIF_TICK = 10  # the milliseconds in which a GIF counts time
 
 
 def natural_order(path: Path) -> list[Any]:
@@ -46,12 +47,14 @@ def read_timed(path: Path, room: Room) -> tuple[np.ndarray, np.ndarray]:
             times.append(frame.time)
             yield np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
 
+    if not path.stat().st_size:
+        raise ValueError(f"{path} is empty. Remove it, or record it again.")
     try:
         with path.open("rb") as file, opened(file) as container:
-            count = container.streams.video[0].frames or sum(x.size > 0 for x in container.demux(video=0))
+            count = sum(x.size > 0 for x in container.demux(video=0))  # the header may count only the first fragment
         with path.open("rb") as file, opened(file) as container:
             return gathered(path, count, decoded(container), room), np.array(times, float)
-    except (av.FFmpegError, IndexError) as error:
+    except (av.FFmpegError, IndexError, OSError) as error:
         raise ValueError(f"{path} is damaged after {len(times)} frames, or is no video: {error}") from None
 
 
@@ -60,7 +63,8 @@ def _read_gif(path: Path, room: Room) -> np.ndarray:
     with _picture(path) as gif:
         room.check(path, gif.n_frames * room.frame_bytes)
         lengths = np.array([frame.info.get("duration") or 100 for frame in ImageSequence.Iterator(gif)])
-        repeats = (lengths / lengths.min()).round().astype(int)
+        single = lengths <= lengths.min() + GIF_TICK  # 25 ms a frame is stored as 20 and 30 in turn
+        repeats = np.where(single, 1, (lengths / lengths[single].mean()).round().astype(int))
         frames = (np.asarray(frame.convert("RGB")) for frame in ImageSequence.Iterator(gif))
         shown = itertools.chain.from_iterable(map(itertools.repeat, frames, repeats))
         return gathered(path, repeats.sum(), shown, room)

@@ -9,27 +9,28 @@ from typing import Any
 
 import numpy as np
 
-from workbench.data.episode import Episode
 from workbench.data.readers import frames
-from workbench.data.readers.columns import Layout, Room, episodes_of
-from workbench.data.readers.tables import read_parquet
+from workbench.data.readers.columns import Layout, listed
+from workbench.data.readers.formats import read_table
+from workbench.data.readers.room import Room
+from workbench.data.readers.rows import Found, episodes_of
 
 
-def episodes(folder: Path, layout: Layout, room: Room) -> Iterator[Episode]:
+def episodes(folder: Path, layout: Layout, room: Room) -> Iterator[Found]:
     info = json.loads((folder / "meta" / "info.json").read_text("utf-8-sig"))
     if not str(version := info.get("codebase_version")).startswith("v3"):
         raise ValueError(f"{folder} is a LeRobot dataset of {version}. Convert it to v3.0 with LeRobot's own script.")
     kinds = {name: feature["dtype"] for name, feature in info["features"].items()}
-    keys = layout.observations or [name for name in kinds if name.startswith("observation") and kinds[name] != "string"]
-    keys = [keys] if isinstance(keys, str) else keys
-    cameras = [key for key in keys if kinds.get(key) in ("video", "image")]
+    pictured = [name for name in kinds if kinds[name] in ("video", "image")]
+    usual = [name for name in kinds if name in (*pictured, "state") or name.startswith("observation")]
+    keys = listed(layout.observations) or [name for name in usual if kinds[name] != "string"]
+    cameras = [key for key in keys if key in pictured]
     room.check(folder, len(cameras) * info["total_frames"] * room.frame_bytes)  # each video takes its own as it is read
     layout = layout._replace(observations=[key for key in keys if key not in cameras])
 
     places: dict[int, dict[str, Any]] = {}  # where each episode's frames are
     for path in sorted(folder.glob("meta/episodes/*/*.parquet")):
-        about = read_parquet(path, layout, room).columns
-        places |= {int(n): {name: x[row] for name, x in about.items()} for row, n in enumerate(about["episode_index"])}
+        places |= {int(x["episode_index"]): x for x in read_table(path, layout, room).frame.to_dict("records")}
     read = functools.lru_cache(len(cameras))(lambda path: frames.read_timed(path, room))
 
     def filmed(key: str, episode: int, times: np.ndarray) -> np.ndarray:
@@ -48,11 +49,11 @@ def episodes(folder: Path, layout: Layout, room: Room) -> Iterator[Episode]:
         return video[at]
 
     for path in sorted(folder.glob("data/*/*.parquet")):
-        table, videos = read_parquet(path, layout, room), {}
-        numbers, times = (table.columns[table.find(name)].ravel() for name in ("episode_index", "timestamp"))
+        table, videos = read_table(path, layout, room), {}
+        numbers, times = (table.numbers(table.find(name)).ravel() for name in ("episode_index", "timestamp"))
         for key in cameras:
             if kinds[key] == "image":
-                pictures = (frames.read_picture(io.BytesIO(cell["bytes"])) for cell in table.columns[key])
+                pictures = (frames.read_picture(io.BytesIO(cell["bytes"])) for cell in table.frame[key])
                 videos[key] = frames.gathered(path, len(numbers), pictures, room)
                 continue
             videos[key] = np.empty((len(numbers), *room.size[::-1], 3), np.uint8)
