@@ -15,11 +15,11 @@ from pathlib import Path
 import numpy as np
 import pong
 from PIL import Image
+from workbench.views.measures import share
 
 import workbench as wb
 from workbench import views
 from workbench.using.controls import Controls
-from workbench.views.measures import share
 
 FRESH_SEED, AHEAD, EPISODES, STEPS = 1000, 10, 4, 400
 LONG, HELD = 300, 12  # steps of the dream in a strip, and for which each arrow key is then held

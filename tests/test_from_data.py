@@ -64,8 +64,10 @@ def test_an_actor_and_a_reward_head_learn_only_from_rewards(rewards):
         env = exp.as_env()
         assert env.reset(seed=0)[0]["x"] == 0 and np.isfinite(env.step(np.ones(1))[1])
     else:
-        with pytest.raises(ValueError, match="actor.*without actions and rewards"):
-            exp.imagine(episode)
+        assert np.array_equal(exp.imagine(episode, 5, 4).observations["x"], dream.observations["x"])
+        assert np.array_equal(exp.imagine(episode).actions, episode.actions[20:])
+        with pytest.raises(ValueError, match="no actor, and only 10 recorded actions follow"):
+            exp.imagine(episode, steps=11)
 
 
 def test_it_loads_with_no_environment_and_resumes_exactly(tmp_path):

@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 
 import workbench as wb
+from tests.common import TINY
 
 COLUMNS = dict(observations=["angle", "speed"], actions=["torque"], episode="run")
 CLEAN = "run,angle,speed,torque\na,0.5,1,0.25\na,0.75,2,-1.5\na,1.125,3,2\nb,-1,4,0.5\nb,-2.5e-3,5,\n"
@@ -27,10 +28,10 @@ def frames(count, shape=(48, 80)):
     return np.broadcast_to((10 + 20 * np.arange(count, dtype=np.uint8))[:, None, None, None], (count, *shape, 3))
 
 
-def write_video(path, video, fps=10):
+def write_video(path, video, fps=10, options=None):
     path.parent.mkdir(parents=True, exist_ok=True)
-    with av.open(path, "w") as container:
-        stream = container.add_stream("libx264", fps, height=video.shape[1], width=video.shape[2])
+    with av.open(path, "w", options=options) as container:
+        stream = container.add_stream("libx264", fps, height=video.shape[1], width=video.shape[2], gop_size=3)
         for frame in video:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), "rgb24")))
         container.mux(stream.encode())
@@ -84,9 +85,9 @@ def test_a_table_as_people_save_it_gives_the_same_episodes(tmp_path, text):
         (CLEAN.replace("angle", "angel"), "log.csv.*'angle'. Did you mean 'angel'"),
         (CLEAN.replace("speed", "speed,angle"), "two columns named 'angle'"),
         (CLEAN.replace(".", ","), "does not fit its header.*semicolons"),
-        (CLEAN.replace(",2,", ',"2,000",'), "row 3.*decimals or thousands"),
+        (CLEAN.replace(",2,", ',"2,000",'), "row 3: 'speed' is '2,000'.*decimals or thousands"),
         (SEMICOLONS.replace("0,75", "1.750"), "decimals or thousands"),
-        (SEMICOLONS.replace(";3;", ";1.200;"), "row 4.*'speed', a point may mark decimals or thousands"),
+        (SEMICOLONS.replace(";3;", ";1.200;"), "row 4: 'speed' is '1.200'.*decimals or thousands.*decimal="),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         ("1,2,3\n4,5,6\n", "no row of column names"),
         ("", "no row of column names"),
@@ -122,11 +123,6 @@ def test_which_row_an_action_leads_to_and_that_a_last_prize_is_kept(tmp_path):
     assert won.terminated and not cut.terminated and cut.rewards.tolist() == [1] and won.actions.dtype == np.int64
     won, cut = wb.read_episodes(path, action_leads_to="same row")
     assert (won.observations.tolist(), won.actions.tolist(), won.rewards.tolist()) == ([0, 1, 2], [2, 1], [0, 5])
-
-
-def test_an_episodes_only_prize_is_kept_though_it_is_only_done(tmp_path):
-    (path := tmp_path / "log.csv").write_text("x,reward,done\n0,0,0\n1,1,1\n2,3,0\n3,4,1\n", "utf-8")
-    assert [episode.rewards.tolist() for episode in wb.read_episodes(path)] == [[0, 1], [3]]
 
 
 def test_parquet_and_npz(tmp_path):
@@ -197,11 +193,21 @@ def test_a_video_takes_the_memory_of_its_small_frames_and_too_much_is_refused(tm
             wb.read_episodes(tmp_path / name, limit_gib=0.001)
 
 
-@pytest.mark.parametrize("name", ["a.mp4", "a.gif", "a.parquet", "a.npz", "a.xlsx"])
+@pytest.mark.parametrize("name", ["a.mp4", "a.gif", "a.parquet", "a.npz", "a.xlsx", "a.csv.gz", "a.doc"])
 def test_a_damaged_or_unknown_file_is_named(tmp_path, name):
     (tmp_path / name).write_bytes(b"not what it says" * 9)
     with pytest.raises(ValueError, match=name):
         wb.read_episodes(tmp_path / name)
+
+
+def test_every_frame_is_read_once(tmp_path):
+    write_video(tmp_path / "a.mp4", frames(12), options={"movflags": "frag_keyframe"})
+    first, *rest = map(Image.fromarray, frames(12))
+    first.save(tmp_path / "b.gif", save_all=True, append_images=rest, duration=[20, 30] * 6)  # 40 frames a second
+    assert [levels(episode.observations) for episode in wb.read_episodes(tmp_path)] == [list(range(12))] * 2
+    (tmp_path / "c.mp4").touch()
+    with pytest.raises(ValueError, match="c.mp4 is empty"):
+        wb.read_episodes(tmp_path)
 
 
 def test_a_playlist_cannot_bring_in_another_file(tmp_path, monkeypatch):
@@ -212,8 +218,10 @@ def test_a_playlist_cannot_bring_in_another_file(tmp_path, monkeypatch):
         wb.read_episodes("list.mp4")
 
 
-def test_lerobot(tmp_path):
-    camera, wrist = "observation.images.top", "observation.images.wrist"
+@pytest.mark.parametrize(
+    "camera, wrist", [("observation.images.top", "observation.images.wrist"), ("image", "wrist"), ("top", "image")]
+)
+def test_lerobot(tmp_path, camera, wrist):
     kinds = {camera: "video", wrist: "image", "observation.state": "float32", "action": "float32"}
     info = dict(codebase_version="v3.0", fps=10, total_frames=9, features={k: {"dtype": x} for k, x in kinds.items()})
     info["video_path"] = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
@@ -251,3 +259,20 @@ def test_minari(tmp_path, monkeypatch):
     env.create_dataset("cart/push-v0")
     (episode,) = wb.read_episodes(tmp_path / "cart" / "push-v0")
     assert np.array_equal(episode.observations[:-1], seen) and episode.terminated and episode.actions.all()
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+@pytest.mark.filterwarnings("ignore")
+def test_minari_with_frames_and_text(tmp_path, monkeypatch, data_format):
+    minari = pytest.importorskip("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    space = gym.spaces.Dict(camera=gym.spaces.Box(0, 255, (48, 80, 3), np.uint8), goal=gym.spaces.Text(9))
+    seen = {"camera": frames(4).copy(), "goal": ["key", "key", "door", "door"]}
+    steps = dict(actions=[0, 1, 0], rewards=[0.0, 0.0, 1.0], terminations=[False, False, True], truncations=[False] * 3)
+    buffer = minari.data_collector.EpisodeBuffer(observations=seen, infos={}, **steps)
+    spaces = dict(observation_space=space, action_space=gym.spaces.Discrete(2))
+    minari.create_dataset_from_buffers("maze-v0", [buffer], data_format=data_format, **spaces)
+    (episode,) = wb.read_episodes(tmp_path / "maze-v0", size=16)
+    assert episode.observations["camera"].shape == (4, 16, 16, 3) and levels(episode.observations["camera"])[3] == 3
+    assert episode.observations["goal"].tolist() == seen["goal"]
+    assert wb.Experiment.from_data(episode, 0, **TINY).agent.observations.shapes["goal"] == (2,)

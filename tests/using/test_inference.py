@@ -5,7 +5,7 @@ from gymnasium.utils.env_checker import data_equivalence
 
 import workbench as wb
 from tests.common import nested_pendulum, tiny, trained
-from workbench.views.measures import relative_error
+from workbench.analysis.measures import relative_error
 
 
 def layout(nest):

@@ -71,7 +71,9 @@ class Episode:
         each: Any = optree.tree_map
         seen, infos, times = each(lambda x: x[first : last + 1], (self.observations, self.infos, self.times))
         actions, rewards = each(lambda x: x[first:last], (self.actions, self.rewards))
-        return Episode(seen, actions, rewards, self.terminated if last >= len(self) else False, infos, times, self.columns)
+        return Episode(
+            seen, actions, rewards, self.terminated if last >= len(self) else False, infos, times, self.columns
+        )
 
     def with_action_order(self, columns: Sequence[str]) -> "Episode":
         """With its actions in the order of these `columns`, if it has the same ones in another order."""

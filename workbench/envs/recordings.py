@@ -48,7 +48,11 @@ class Recordings(gym.Env):
     """It has the spaces, and can begin at one of the recorded `firsts`, as a dream does. It cannot take a step."""
 
     def __init__(self, firsts: Sequence[Any], observations: Any, actions: Any, **_: Any) -> None:
-        self.firsts, self.observation_space, self.action_space = firsts, space_of(observations), space_of(actions, SeenRange)
+        self.firsts, self.observation_space, self.action_space = (
+            firsts,
+            space_of(observations),
+            space_of(actions, SeenRange),
+        )
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)

@@ -11,7 +11,9 @@ import gymnasium as gym
 import numpy as np
 
 from workbench.checks import check_names
+from workbench.envs.recordings import Classes, SeenRange
 from workbench.models import nested
+from workbench.using import inference
 from workbench.using.readonly import ReadOnlyModel
 
 _JOYSTICK = {"ArrowUp": "UP", "ArrowDown": "DOWN", "ArrowLeft": "LEFT", "ArrowRight": "RIGHT", " ": "FIRE"}
@@ -34,6 +36,13 @@ class Control(NamedTuple):
             return (self.low + self.high) / 2
         return self.choices.index("NOOP") if "NOOP" in self.choices else int(len(self.choices) == 3)
 
+    def to_unit(self, settings: np.ndarray) -> np.ndarray:
+        """Numbers as the networks take them, with -1 for `low` and 1 for `high`."""
+        return 2 * (settings - self.low) / (self.high - self.low or 1) - 1
+
+    def from_unit(self, values: np.ndarray) -> np.ndarray:
+        return np.interp(values, (-1, 1), (self.low, self.high))
+
     def label(self, setting: float) -> str:
         return self.choices[int(setting)] if self.choices else f"{setting:.3g}"
 
@@ -54,7 +63,7 @@ class Control(NamedTuple):
 
     def _setting(self, label: str) -> float:
         if self.choices:
-            label = label.upper() if label.upper() in self.choices else label
+            label = label.upper() if label not in self.choices and label.upper() in self.choices else label
             check_names("action", [label], self.choices)
             return self.choices.index(label)
         with contextlib.suppress(ValueError):  # a bound may be given as `label` rounds it
@@ -64,20 +73,37 @@ class Control(NamedTuple):
         raise ValueError(f"{self.name} takes numbers from {self.low:g} to {self.high:g}, not {label!r}.")
 
 
+class OpenControl(Control):
+    """Its number may lie beyond `low` and `high`, which are only the range of some recordings."""
+
+    def from_unit(self, values: np.ndarray) -> np.ndarray:
+        return self.low + (values.astype(float) + 1) / 2 * (self.high - self.low)
+
+    def _setting(self, label: str) -> float:
+        with contextlib.suppress(ValueError):
+            return float(label)
+        raise ValueError(f"{self.name} takes numbers, not {label!r}.")
+
+
 class Controls(list[Control]):
     """The controls of an experiment, in the order of the agent's action vector."""
 
     def __init__(self, exp: ReadOnlyModel) -> None:
-        self._actions = exp.agent.actions
+        self._model, self._actions = exp.agent, exp.agent.actions
         for name, (_, leaf) in nested.leaves(self._actions.space, "action").items():
             for at in np.ndindex(leaf.shape or ()):
                 title = name + (str(list(at)) if np.prod(leaf.shape or ()) > 1 else "")
                 if isinstance(leaf, gym.spaces.Box):
-                    self.append(Control(title, [], float(leaf.low[at]), float(leaf.high[at])))
+                    title = columns[at[0]] if (columns := getattr(leaf, "columns", ())) else title
+                    kind = OpenControl if isinstance(leaf, SeenRange) else Control
+                    self.append(kind(title, [], float(leaf.low[at]), float(leaf.high[at])))
                     continue
                 counts = np.reshape(nested.class_counts(leaf) or np.full(leaf.shape or (), 2), leaf.shape or ())
                 first = np.broadcast_to(getattr(leaf, "start", 0), counts.shape)[at]
-                self.append(Control(title, [str(first + i) for i in range(counts[at])], 0, int(counts[at]) - 1))
+                words = _words(leaf.names) if isinstance(leaf, Classes) else []
+                self.append(
+                    Control(title, words or [str(first + i) for i in range(counts[at])], 0, int(counts[at]) - 1)
+                )
         if len(self) == 1 and self[0].choices and len(names := _action_names(exp)) == len(self[0].choices):
             self[0] = self[0]._replace(choices=names)
         self.joystick = "NOOP" in self[0].choices
@@ -89,15 +115,15 @@ class Controls(list[Control]):
     def settings(self, actions: Any) -> np.ndarray:
         """The environment's actions as (..., controls) settings."""
         parts = zip(self, self.split(self._actions.from_env(actions)), strict=True)
-        return np.stack([x.argmax(-1) if c.choices else np.interp(x[..., 0], (-1, 1), c[2:]) for c, x in parts], -1)
+        return np.stack([x.argmax(-1) if c.choices else c.from_unit(x[..., 0]) for c, x in parts], -1)
 
     def actions(self, settings: Any) -> Any:
         """The inverse of `settings`."""
-        return self._actions.to_env(self.vectors(settings))
+        return inference.to_env(self._model, self.vectors(settings))
 
     def vectors(self, settings: Any) -> np.ndarray:
         parts = [
-            x[..., None] == np.arange(len(c.choices)) if c.choices else np.interp(x[..., None], c[2:], (-1, 1))
+            x[..., None] == np.arange(len(c.choices)) if c.choices else c.to_unit(x[..., None])
             for c, x in zip(self, np.moveaxis(np.asarray(settings, float), -1, 0), strict=True)
         ]
         return np.concatenate(parts, -1, dtype=float)
@@ -136,7 +162,11 @@ def _action_names(exp: ReadOnlyModel) -> list[str]:
     """Such as Atari's NOOP and FIRE. They are remembered, since making an environment is slow."""
     if exp not in _names:
         with contextlib.closing(exp.make_env()) as env:
-            names: list[str] = getattr(env.unwrapped, "get_action_meanings", list)()
-        names = [re.sub(r"[\s,*]+", "_", str(name)) for name in names]
-        _names[exp] = names if len(set(names)) == len(names) else []
+            _names[exp] = _words(getattr(env.unwrapped, "get_action_meanings", list)())
     return _names[exp]
+
+
+def _words(names: Any) -> list[str]:
+    """Names as a person types them in a sequence, or none if they would not differ then."""
+    words = [re.sub(r"[\s,*]+", "_", str(name)) for name in names]
+    return words if len(set(words)) == len(words) else []

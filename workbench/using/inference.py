@@ -12,6 +12,7 @@ from torch import Tensor
 
 from workbench.checks import check_memory
 from workbench.data.episode import Episode, lengths, take, time_first
+from workbench.envs.recordings import Classes, SeenRange
 from workbench.models import nested
 from workbench.models.base import Model, State, each
 from workbench.models.observations import Packed
@@ -29,24 +30,53 @@ def looking(model: Model, seed: int | Rng) -> Iterator[Model]:
 
 
 def dreams(
-    model: Model, episode: Episode, starts: list[int], steps: int, plans: Tensor | None, context: int = 0
+    model: Model,
+    episode: Episode,
+    starts: list[int],
+    steps: int,
+    plans: Tensor | None,
+    context: int = 0,
+    seen: "Observed | None" = None,
 ) -> list[tuple[Any, Any, np.ndarray, np.ndarray]]:
     """The observations, actions, rewards and endings of one dream from each of `starts`.
 
     `plans` are (steps, dreams, width) action vectors, or None for the actor's. All but the actions begin `context`
-    steps before the start. A model with no reward head gives NaN.
+    steps before the start. A model with no reward head gives NaN. `seen` is the episode, if it is observed already.
     """
     model.require("predict_observation", *["policy"] * (plans is None and model.actions.components != [(True, 1)]))
-    seen, results = observe(model, episode, max(starts)), []
+    seen, results = seen or observe(model, episode, max(starts)), []
     values = seen.features.shape[-1] + sum(map(math.prod, model.observations.shapes.values()))
     check_memory(f"A dream of steps={steps:,}", len(starts) * steps * (8 * values + 4096))
-    futures, taken = model.imagine_sequence(seen.at(starts), steps, plans)
+    state = seen.at(starts)
+    futures, taken = model.imagine_sequence(state, steps) if plans is None else (follow(model, state, plans), plans)
     for start, future, vectors in zip(starts, futures.unbind(1), taken.unbind(1), strict=True):
         features = torch.cat([seen.features[start - context : start], future])
         time = np.arange(start - context, start + steps + 1).clip(max=start)
         drawn, actions = decode(model, features, episode.observations, time), vectors.numpy(force=True)
-        results.append((drawn, model.actions.to_env(actions), rewards(model, features), ends(model, features)))
+        results.append((drawn, to_env(model, actions), rewards(model, features), ends(model, features)))
     return results
+
+
+def follow(model: Model, state: State, plans: Tensor) -> Tensor:
+    """The (steps + 1, rows, width) features from `state` on, under (steps, rows, width) actions as they are."""
+    features = [model.features(state)]
+    for action in plans:
+        features.append(model.features(state := model.imagine(dict(state), action)))
+    return torch.stack(features)
+
+
+def to_env(model: Model, vectors: np.ndarray) -> Any:
+    """Action vectors as the user knows them: classes by name, and beyond the range of the recordings if they are."""
+    actions = model.actions.to_env(vectors)
+
+    def leaf(path: nested.Path, space: Any) -> Any:
+        values = nested.pick(actions, path)
+        if isinstance(space, SeenRange):
+            shares = (vectors[..., model.actions.leaves[path][1]].reshape(np.shape(values)) + 1) / 2
+            return (space.low + shares * (space.high - space.low)).astype(space.dtype)
+        return space.names[values] if isinstance(space, Classes) else values
+
+    return nested.build(model.actions.space, leaf)
 
 
 def predict(model: Model, name: str, features: Tensor) -> Any:
@@ -97,9 +127,24 @@ def planned(model: Model, actions: Any, steps: int | None) -> tuple[Any, Tensor]
 
 
 def inside(model: Model, vectors: Tensor) -> Tensor:
-    if not (vectors.abs() <= 1.0001).all():
+    if not ((vectors - as_taken(model, vectors)).abs() <= 1e-4).all():
         raise ValueError(f"An action is outside {model.actions.space}. Clip your actions to its bounds.")
-    return vectors
+    return as_taken(model, vectors)
+
+
+def as_taken(model: Model, vectors: Tensor) -> Tensor:
+    """An environment clips actions to its bounds. The range of some recordings is no bound."""
+    is_open = any(isinstance(space, SeenRange) for space, _ in model.actions.leaves.values())
+    return vectors if is_open else vectors.clamp(-1, 1)
+
+
+def recorded_actions(model: Model, episode: Episode) -> Any:
+    """With their columns in the order that the model has learnt."""
+    return episode.with_action_order(getattr(model.actions.space, "columns", ())).actions
+
+
+def recorded_vectors(model: Model, episode: Episode) -> Tensor:
+    return as_taken(model, action_vectors(model, recorded_actions(model, episode), len(episode)))
 
 
 def action_vectors(model: Model, actions: Any, count: int) -> Tensor:
@@ -121,8 +166,8 @@ class Observed(NamedTuple):
         return each(self.states, lambda x: x[steps])
 
 
-def observe(model: Model, episode: Episode, last: int) -> Observed:
-    """Steps 0 to `last`. Nothing after `last` is read."""
+def observe(model: Model, episode: Episode, last: int, state: State | None = None) -> Observed:
+    """Steps 0 to `last`. Nothing after `last` is read. `state` is that of step 0, if the episode has a past."""
     check_step("start", last, episode)
 
     def packed(first: int, end: int) -> Packed:
@@ -132,10 +177,12 @@ def observe(model: Model, episode: Episode, last: int) -> Observed:
     tokens = torch.cat([model.encoder(packed(at, min(at + CHUNK, last + 1))) for at in range(0, last + 1, CHUNK)])
     actions = tokens.new_zeros(last + 1, model.actions.width)
     if last:
-        actions[1:] = action_vectors(model, take(model.actions.space, episode.actions, slice(last)), last)
-    is_first = torch.arange(last + 1, device=model.device) == 0
-    states, _ = model.observe_sequence(model.first_state(1), actions[None], tokens[None], is_first[None])
-    return Observed(each(states, lambda x: x[0]), model.sequence_features(states)[0], tokens, actions)
+        actions[1:] = recorded_vectors(model, episode.part(0, last))
+    steps = [state or model.observe(model.first_state(1), actions[:1], tokens[:1])[0]]
+    for at in range(1, last + 1):
+        steps.append(model.observe(dict(steps[-1]), actions[at : at + 1], tokens[at : at + 1])[0])
+    states = {name: torch.cat([step[name] for step in steps]) for name in steps[0]}
+    return Observed(states, model.features(dict(states)), tokens, actions)
 
 
 def decode(model: Model, features: Tensor, like: Any, steps: np.ndarray) -> Any:
@@ -148,6 +195,8 @@ def decode(model: Model, features: Tensor, like: Any, steps: np.ndarray) -> Any:
         if nested.pick(chunks[0], path) is None:
             return real[steps]
         values = np.concatenate([nested.pick(chunk, path).numpy(force=True) for chunk in chunks])
+        if isinstance(space, Classes) and real.dtype.kind in "OU":
+            return space.names[values.astype(int)]
         if space.dtype is not None and space.dtype.kind == "f":
             return values.astype(real.dtype if real.dtype.kind == "f" else space.dtype)
         return (values.round() if values.dtype.kind == "f" else values).astype(real.dtype)

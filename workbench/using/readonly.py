@@ -91,15 +91,25 @@ class ReadOnlyModel:
         """Watch `episode` up to step `start`, then dream `steps` more: by default 15, or one for each of `actions`.
 
         It begins with the reconstruction of step `start`, and is `terminated` if the model expects an ending. Without
-        `actions`, the agent chooses them.
+        `actions`, the agent chooses them. A model that has no actor follows the recorded ones, as far as they go.
         """
         plans = None
+        if actions is None and not self._model.has("policy") and self._model.actions.components != [(True, 1)]:
+            inference.check_step("start", start, episode)
+            if (steps := steps or max(1, min(15, len(episode) - start))) > len(episode) - start:
+                raise ValueError(
+                    f"This model has no actor, and only {len(episode) - start} recorded actions follow step {start}. "
+                    "Lower start or steps, or give actions."
+                )
+            actions = inference.recorded_actions(self._model, episode.part(start, start + steps))
         if actions is not None:
             actions, vectors = inference.planned(self._model, actions, steps)
             steps, plans = len(vectors), vectors[:, None]
         with looking(self._model, seed) as model:
             ((drawn, taken, rewards, ends),) = inference.dreams(model, episode, [start], steps or 15, plans)
-        return Episode(drawn, taken if plans is None else actions, rewards[1:], terminated=bool(ends[1:].any()))
+        order = getattr(self._model.actions.space, "columns", ())
+        columns = episode.columns | ({"actions": list(order)} if order else {})
+        return Episode(drawn, taken if plans is None else actions, rewards[1:], bool(ends[1:].any()), columns=columns)
 
     @checked
     def encode(self, episode: Episode, seed: Index = 0) -> np.ndarray:
@@ -129,7 +139,7 @@ class ReadOnlyModel:
             copies = torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x)
             with torch.set_grad_enabled(vectors.requires_grad), copies:
                 starts = each(state, lambda x: x.repeat_interleave(rows, 0))
-                features = model.imagine_sequence(starts, steps, vectors.transpose(0, 1))[0][1:].transpose(0, 1)
+                features = inference.follow(model, starts, vectors.transpose(0, 1))[1:].transpose(0, 1)
                 heads = [inference.predict(model, name, features) for name in ("reward", "continue", "value")]
                 return Future._make((*heads, features, inference.returns(model, *heads)))
 

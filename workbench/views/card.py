@@ -4,18 +4,20 @@ import base64
 import html
 import math
 import os
+import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
+from workbench.analysis.verdict import number, verdict
 from workbench.checks import check_names, safe_csv
+from workbench.files import write_file
 from workbench.views.view import to_png
 
-COLUMNS = ["model", "measure", "horizon", "value", "low", "high"]
 MOST_CHARTS = 12
+BASELINE_STYLES = {"last": ":", "mean": "-.", "linear": "--"}
 MEANINGS = {
     "error": "The squared error of the mean future, over each key's variance. 0 is exact, and 1 is the data's mean.",
     "rmse": "The root of that squared error, for one key in its own units.",
@@ -37,23 +39,29 @@ class Card:
 
     table: pd.DataFrame
     title: str
+    note: str = ""  # on the baselines
 
-    def figure(self) -> Figure:
-        """A chart for each measure that has several horizons, or else for each that has one."""
+    @property
+    def verdict(self) -> str:
+        """Whether each model beats the baselines, in words."""
+        return verdict(self.table)
+
+    def figure(self, heading: bool = True) -> Figure:
+        """A chart for each measure that has several horizons, or else for each that has one, under the verdict."""
+        words = [self.title, *(x for line in self.verdict.splitlines() for x in textwrap.wrap(line, 125))] * heading
         timed = self.table.dropna(subset="horizon")
         lines = timed.groupby("measure").filter(lambda rows: rows.horizon.nunique() > 1)
         charts = list((lines if len(lines) else timed).groupby("measure", sort=False))
         charts = sorted(charts, key=lambda chart: str(chart[0]).startswith("rmse"))[:MOST_CHARTS]
         rows, models = max(math.ceil(len(charts) / 4), 1), list(self.table.model.unique())
-        figure, drawn = Figure((10, 2.3 * rows + 0.6), dpi=90, layout="constrained"), {}
-        for number, (measure, table) in enumerate(charts, 1):
-            axes = figure.add_subplot(rows, min(len(charts), 4), number)
+        figure, drawn = Figure((10, 2.3 * rows + 0.4 + 0.2 * len(words)), dpi=90, layout="constrained"), {}
+        for place, (measure, table) in enumerate(charts, 1):
+            axes = figure.add_subplot(rows, min(len(charts), 4), place)
             for model, line in table.groupby("model", sort=False):
-                style = {"last": ("#777", ":"), "linear": ("#777", "--")}.get(
-                    str(model), (f"C{models.index(model)}", "-")
-                )
-                (drawn[model],) = axes.plot(line.horizon, line.value, color=style[0], linestyle=style[1], marker=".")
-                axes.fill_between(line.horizon.astype(int), line.low, line.high, color=style[0], alpha=0.15, lw=0)
+                color = "#777" if model in BASELINE_STYLES else f"C{models.index(model)}"
+                style = BASELINE_STYLES.get(str(model), "-")
+                (drawn[model],) = axes.plot(line.horizon, line.value, color=color, linestyle=style, marker=".")
+                axes.fill_between(line.horizon.astype(int), line.low, line.high, color=color, alpha=0.15, lw=0)
             axes.set_title(str(measure), loc="left", fontsize=9, parse_math=False)
             axes.set_yscale("log" if measure == "error" and (table.value > 0).all() else "linear")
             axes.set_xticks(sorted(table.horizon.unique())[:: math.ceil(table.horizon.nunique() / 8)])
@@ -63,40 +71,37 @@ class Card:
         legend = figure.legend(
             drawn.values(), [f" {x}" for x in drawn], loc="outside lower center", ncols=5, frameon=False
         )
-        for text in (*legend.get_texts(), figure.suptitle(self.title, x=0.01, ha="left", fontsize=11)):
+        for text in (*legend.get_texts(), figure.suptitle("\n".join(words), x=0.01, ha="left", fontsize=10)):
             text.set_parse_math(False)
         return figure
 
     def export(self, path: str | os.PathLike[str]) -> Path:
         """Write it to a .html, .csv, .tex or .png file."""
         writers = {".html": self._page, ".csv": lambda: safe_csv(self.table), ".tex": self._latex}
-        check_names("file ending", [kind := (path := Path(path).expanduser()).suffix.lower()], (*writers, ".png"))
-        data = to_png(self.figure()) if kind == ".png" else writers[kind]().encode()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(data)
-        return path
+        check_names("file ending", [kind := Path(path).suffix.lower()], (*writers, ".png"))
+        return write_file(path, to_png(self.figure()) if kind == ".png" else writers[kind]().encode())
 
     def __repr__(self) -> str:
-        return f"{self.title}\n{self._cells().to_string(index=False)}"
+        return f"{self.title}\n{self.verdict}\n\n{self._cells().to_string(index=False)}\n\n{self.note}"
 
     def _repr_html_(self) -> str:
-        chart = base64.b64encode(to_png(self.figure())).decode()
+        chart = base64.b64encode(to_png(self.figure(heading=False))).decode()
+        said = "".join(f"<p><b>{html.escape(line)}</b></p>" for line in self.verdict.splitlines())
         shown = {measure.partition("/")[0] for measure in self.table.measure}
         notes = "".join(f"<li><b>{name}</b>: {html.escape(x)}</li>" for name, x in MEANINGS.items() if name in shown)
         return (
-            f'<div class="tex2jax_ignore mathjax_ignore"><img alt="{html.escape(self.title)}" style="max-width:100%" '
-            f'src="data:image/png;base64,{chart}">{self._cells().to_html(index=False, border=0)}'
-            f"<p>Brackets hold 95% intervals over episodes. <i>last</i> repeats the last observation, and "
-            f"<i>linear</i> is a least-squares fit.</p><ul>{notes}</ul></div>"
+            f'<div class="tex2jax_ignore mathjax_ignore"><h3>{html.escape(self.title)}</h3>{said}'
+            f'<img alt="Each measure against the horizon" style="max-width:100%" src="data:image/png;base64,{chart}">'
+            f"{self._cells().to_html(index=False, border=0)}<p>{html.escape(self.note)} Brackets hold 95% intervals "
+            f"over episodes, where there are at least five.</p><ul>{notes}</ul></div>"
         )
 
     def _cells(self) -> pd.DataFrame:
         """A row for each measure and horizon, and a column for each model."""
         models, rows = list(self.table.model.unique()), dict[tuple[str, str], dict[str, str]]()
         for model, measure, horizon, value, low, high in self.table.itertuples(index=False):
-            text = f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
             row = rows.setdefault((measure, "" if pd.isna(horizon) else str(horizon)), {})
-            row[model] = text + ("" if np.isnan(low) else f" [{low:.3g}, {high:.3g}]")
+            row[model] = number(value) + f" [{number(low)}, {number(high)}]" * (number(low) != number(high))
         order = sorted(rows, key=lambda key: [*MEANINGS, kind := key[0].partition("/")[0]].index(kind))
         cells = [[*key, *(rows[key].get(model, "") for model in models)] for key in order]
         return pd.DataFrame(cells, columns=["measure", "horizon", *models])

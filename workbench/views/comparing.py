@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from workbench.analysis import open_loop
+from workbench.analysis.measures import relative_error, share, small_things
 from workbench.checks import Index, checked
 from workbench.data.episode import Episode
+from workbench.envs.recordings import Classes
 from workbench.experiment import Experiment
 from workbench.models.nested import pick
 from workbench.models.scaling import Scale
 from workbench.training.calibration import SAMPLE_STEPS
-from workbench.views.measures import relative_error, share, small_things
 from workbench.views.view import Chart, View, counted
 
 
@@ -33,9 +35,9 @@ def reconstruction(exp: Experiment, episode: Episode, seed: Index = 0) -> Recons
     real, drawn, steps = episode.observations, exp.reconstruct(episode, seed), np.arange(len(episode) + 1)
     errors = []
     for key in exp.agent.observations.keys:
-        values = pick(real, key.path)
+        values = _numbers(key, real)
         usual = usual_variance(exp, key.name, values) if key.kind == "vector" else None
-        errors.append(relative_error(values, pick(drawn, key.path), usual))
+        errors.append(relative_error(values, _numbers(key, drawn), usual))
     error = float("nan") if np.isnan(errors).all() else float(np.nanmean(errors))
     small = float(share(small_things(frames(exp, real), {0: frames(exp, drawn)}, len(steps)).sum(1)))
     things = "" if np.isnan(small) else f", {small:.0%} of small things drawn"
@@ -65,7 +67,7 @@ def usual_variance(exp: Experiment, name: str, values: np.ndarray) -> float:
 
 def frames(exp: Experiment, observations: Any) -> list[np.ndarray]:
     """Each image key as uint8 (time, height, width, channels)."""
-    return [key.pack(pick(observations, key.path)).numpy(force=True) for key in exp.agent.observations.images]
+    return open_loop.frames(exp.agent, observations)
 
 
 def side_by_side(
@@ -85,12 +87,14 @@ def side_by_side(
             shown.insert(2, (difference, (np.maximum(one, other) - np.minimum(one, other)).max(-1)))
         videos |= {prefix + label: _padded(video, len(steps), 128) for label, video in shown}
     for vector in keys.vectors:
-        values = [_padded(pick(row, vector.path).astype(float), len(steps), np.nan) for row in rows.values()]
+        values = [_padded(_numbers(vector, row).astype(float), len(steps), np.nan) for row in rows.values()]
         for index in np.ndindex(values[0].shape[1:]):
             lines = [value[:, *index] for value in values]
             named = {label.lower(): line for label, line in zip(rows, lines[:2], strict=False)}
             title = vector.name + (str(list(index)) if index else "")
-            traces.append(Chart(title, steps, named, faint=lines[2:], start=start))
+            names = enumerate(vector.space.names) if isinstance(vector.space, Classes) else ()
+            note = ", ".join(f"{at} is {name}" for at, name in names)
+            traces.append(Chart(title, steps, named, note=note, faint=lines[2:], start=start))
     return {"steps": steps, "videos": videos, "traces": traces, "start": start}
 
 
@@ -99,6 +103,12 @@ def viewable(video: np.ndarray) -> np.ndarray:
     if video.shape[-1] % 3 == 0:
         return video[..., -3:]
     return np.concatenate(np.moveaxis(video[..., -4:], -1, 0), -1)[..., None].repeat(3, -1)
+
+
+def _numbers(key: Any, observations: Any) -> np.ndarray:
+    """A key's values, with classes by number."""
+    values = pick(observations, key.path)
+    return key.space.numbers(values) if isinstance(key.space, Classes) else values
 
 
 def _padded(values: np.ndarray, length: int, fill: float) -> np.ndarray:

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from workbench.analysis import open_loop
+from workbench.analysis.measures import share, small_things
 from workbench.checks import Count, Index, check_names, checked
 from workbench.data.episode import Episode, take
 from workbench.experiment import Experiment
 from workbench.using import inference
-from workbench.views import open_loop
 from workbench.views.comparing import frames, side_by_side, usual_variance
-from workbench.views.measures import share, small_things
 from workbench.views.view import Chart, View, counted
 
 _ACTION_SOURCES = {"recorded": "the recorded actions", "agent": "the agent's actions"}
@@ -57,7 +57,7 @@ def dream(
     if source == "recorded":
         if (steps := steps or max(1, min(15, left))) > left:
             raise ValueError(f"Only {left} recorded actions follow step {start}. Lower start or steps.")
-        actions = take(agent.actions.space, episode.actions, slice(start, None))
+        actions = inference.recorded_actions(agent, episode.part(start, start + steps))
     if source == "agent":
         plans, steps = None, steps or 15
     else:
@@ -104,9 +104,10 @@ def horizon_error(
     """
     if steps > len(episode):
         raise ValueError(f"This episode has only {len(episode)} steps. Lower steps={steps}, or record a longer one.")
-    starts = open_loop.branch_points(episode, branches)
-    plans = open_loop.plans_from(inference.action_vectors(exp.agent, episode.actions, len(episode)), starts, steps)
-    drawn = open_loop.dream_from(exp.agent, episode, starts, plans, seed)
+    starts = open_loop.branch_points(len(episode), branches)
+    plans = open_loop.plans_from(inference.recorded_vectors(exp.agent, episode), starts, steps)
+    with inference.looking(exp.agent, seed) as model:
+        drawn = [observations for observations, *_ in inference.dreams(model, episode, starts, steps, plans)]
     dreams = list(zip(starts, drawn, strict=True))
     error, baseline = _errors(exp, episode, dreams, steps)
     videos = {start: frames(exp, drawn) for start, drawn in dreams}

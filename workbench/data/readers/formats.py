@@ -71,7 +71,7 @@ def _read_csv(path: Path, layout: Layout, room: Room) -> pd.DataFrame:
                     dtype={at: str for at, name in enumerate(names) if plain(name) in labels},  # 1.1 is not 1.10
                     index_col=False,
                     keep_default_na=False,  # "None" may be a class
-                    na_values=["", "nan", "NaN"],
+                    na_values=[""],
                     skip_blank_lines=False,
                     skipinitialspace=True,
                     low_memory=False,
@@ -82,7 +82,7 @@ def _read_csv(path: Path, layout: Layout, room: Room) -> pd.DataFrame:
                 "With decimal commas, separate the columns by semicolons."
             ) from None
     frame.columns, frame.index, frame.attrs["decimal"] = names, frame.index + header + 2, decimal
-    return frame
+    return frame.dropna(how="all")
 
 
 def _split(lines: list[str], separators: Iterable[str]) -> tuple[str, list[list[str]]]:
@@ -91,7 +91,7 @@ def _split(lines: list[str], separators: Iterable[str]) -> tuple[str, list[list[
         rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
         if _width(rows) > 1 and any(len(row) > 1 and _names(row) for row in rows):
             return separator, rows
-    return "\t", list(csv.reader(lines, delimiter="\t"))
+    return "\t", list(csv.reader(lines, delimiter="\t"))  # one column
 
 
 def _header(rows: list[list[str]], layout: Layout) -> int:
@@ -104,9 +104,10 @@ def _header(rows: list[list[str]], layout: Layout) -> int:
 
 
 def _names(row: list[str]) -> int:
-    """How many cells are filled, or 0 if one is a number."""
+    """How many cells are filled, or 0 if one is a number or none has a letter."""
     cells = [cell.strip() for cell in row if cell.strip()]
-    return 0 if any(re.fullmatch(NUMBER, cell.lower()) for cell in cells) else len(cells)
+    has_number = any(re.fullmatch(NUMBER, cell.lower()) for cell in cells)
+    return 0 if has_number or not any(map(str.isalpha, "".join(cells))) else len(cells)
 
 
 def _width(rows: list[list[str]]) -> int:
@@ -123,7 +124,8 @@ def _read_excel(path: Path, layout: Layout, room: Room) -> pd.DataFrame:
     frame = book[sheets[0]]
     rows = [["" if pd.isna(cell) else str(cell) for cell in row] for row in frame.head(HEAD_LINES).to_numpy()]
     header = _header(rows, layout)
-    return frame.set_axis(rows[header], axis=1).set_axis(frame.index + 1).iloc[header + 1 :].infer_objects()
+    frame.columns, frame.index = rows[header], frame.index + 1
+    return frame.iloc[header + 1 :].dropna(how="all").infer_objects()
 
 
 def _read_parquet(path: Path, layout: Layout, room: Room) -> pd.DataFrame:

@@ -22,11 +22,12 @@ class Found(NamedTuple):
 def episodes_of(table: Table, layout: Layout, room: Room, video: Any = None) -> Iterator[Found]:
     """`video` is the frames that go with the rows, or a dict of such by key."""
     cameras = {} if video is None else video if isinstance(video, dict) else {"image": video}
-    if not (count := max([len(table.frame), *map(len, cameras.values())])):
+    if table.frame.empty and not any(map(len, cameras.values())):
         raise ValueError(f"{table.source} has no rows or frames. Remove it, or record it again.")
-    if len(table.frame):
-        table.check_last_row()
     names = find_columns(table, layout, video is not None)
+    if len(table.frame):
+        table.end_with([name for use in names.values() for name in use])
+    count = max([len(table.frame), *map(len, cameras.values())])
     keys = listed(layout.observations) or names["observations"]
     observed = {key: _observed(table, table.find(key), room) for key in keys} | cameras
     bare = len(observed) == 1 and not isinstance(layout.observations, list) and not isinstance(video, dict)
@@ -122,10 +123,11 @@ def _last_reward_counts(
     before, last = places[:-1], places[-1]
     if last >= len(rewards) or not np.isfinite(rewards[last]) or ends[before].any():
         return False  # the row only holds the last observation
-    if not rewards[last]:
-        return marks["terminated"][last] and all(last < len(x) and not is_empty(x[[last]])[0] for x in actions.values())
-    is_over = marks["terminated"][last] or (marks["done"][last] and not marks["truncated"][last])
-    return is_over or not rewards[before].any()
+    has_action = all(last < len(values) and not is_empty(values[[last]])[0] for values in actions.values())
+    if not has_action and rewards[last] in (0, *rewards[before[-1:]]):
+        return False  # it is padding
+    is_over = marks["done"][last] and not marks["truncated"][last]
+    return bool(marks["terminated"][last] or (rewards[last] and (is_over or not rewards[before].any())))
 
 
 def _groups(table: Table, names: list[str], ends: np.ndarray, times: Any, has_times: bool) -> list[np.ndarray]:

@@ -9,7 +9,7 @@ import pandas as pd
 from workbench.checks import check_names
 
 NUMBER = r"[-+−]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?"
-LIKE_A_NUMBER = r"[-+−(]?[$€£]?\s?[-+−]?[.,]?\d|true$|false$"  # as "12 kg" and "$1,200" begin
+LIKE_A_NUMBER = r"[-+−(]?[$€£]?\s?[-+−]?[.,]?\d|true$|false$|nan$"  # as "12 kg" and "$1,200" begin
 GROUPED = r"[-+]?[1-9]\d{0,2}(?:[%s]\d{3})+(?:[%s]\d*)?"  # with the marks for thousands and for decimals
 SUMMARIES = {"total", "totals", "grand total", "sum", "average", "mean"}
 MOST_NAMES = 32  # that a column of text may hold, to be observed without being asked for
@@ -30,7 +30,7 @@ class Table:
     def __init__(self, source: str, frame: pd.DataFrame, decimal: str | None = None) -> None:
         names = [" ".join(str(name).split()) or f"Unnamed: {at}" for at, name in enumerate(frame.columns)]
         self.source, self.decimal = source, decimal
-        self.frame = frame.set_axis(names, axis=1).dropna(how="all")
+        self.frame = frame.set_axis(names, axis=1)
 
     def find(self, name: str) -> str:
         """The table's own spelling of a column's name."""
@@ -39,14 +39,19 @@ class Table:
                 raise ValueError(f"{self.source} has two columns named {name!r}. Rename one.")
             if found:
                 return found[0]
-        check_names(f"column of {self.source},", [name], list(self.frame.columns))
+        try:
+            check_names("column", [name], list(self.frame.columns))
+        except ValueError as error:
+            raise ValueError(f"{self.source}: {error}") from None
         return name
 
     def refuse(self, place: Any, problem: str) -> ValueError:
         rows = self.frame.index
         return ValueError(f"{self.source}, row {rows[place] if place < len(rows) else rows[-1] + 1}: {problem}")
 
-    def check_last_row(self) -> None:
+    def end_with(self, names: list[str]) -> None:
+        """Drop the last rows, as far as these columns are empty in them. Refuse a last row that sums up the others."""
+        self.frame = self.frame.loc[: self.frame[names].last_valid_index()]
         for at, cell in enumerate(self.frame.iloc[-1]):
             is_summary = isinstance(cell, str) and plain(cell).rstrip(":") in SUMMARIES
             if is_summary and (self.frame.iloc[:, at] == cell).sum() == 1:

@@ -51,7 +51,7 @@ def _dates(table: Table, name: str, text: pd.Series, dayfirst: bool | None) -> n
     readings = [_parsed(text, order) for order in orders]
     if (unread := np.isnat(readings[0]) & text.notna().to_numpy()).any():
         raise table.refuse(place := unread.argmax(), f"{name!r} is {text[place]!r}, not a date. Mend or remove it.")
-    if len(readings) == 1 or np.array_equal(*readings, equal_nan=True):
+    if len(readings) == 1 or np.array_equal(readings[0], readings[1], equal_nan=True):
         return readings[0]
     gaps = [_gaps(np.diff(np.unique(reading))).sum() for reading in readings]
     if gaps[0] == gaps[1]:

@@ -1,4 +1,4 @@
-"""How close a model's observations are to the real ones (docs/grid.md#measures)."""
+"""How close a model's observations are to the real ones (docs/report.md, and docs/grid.md#measures)."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,6 +7,7 @@ import numpy as np
 
 SETTLING_STEPS = 20  # left out: the state knows little at first, and games open with a pause
 VISIBLE, MAX_PIXELS = 24, 4  # a small thing's difference from the background, in levels, and its size
+HAIR = 0.05  # of a value's standard deviation, within which a future counts as equal to it where it rests
 
 
 def relative_error(real: np.ndarray, reconstructed: np.ndarray, variance: float | None = None) -> float:
@@ -15,6 +16,37 @@ def relative_error(real: np.ndarray, reconstructed: np.ndarray, variance: float 
     real, reconstructed = real[skip:].astype(np.float64), reconstructed[skip:]
     variance = real.var(0).mean() if variance is None else variance
     return float(np.square(real - reconstructed).mean() / variance) if variance else float("nan")
+
+
+def variance(parts: Sequence[np.ndarray]) -> float:
+    """Of some (time, values) arrays taken together, averaged over the values. It is exactly 0 if none changes."""
+    total = sum(map(len, parts))
+    mean = sum(part.sum(0, dtype=float) for part in parts) / total
+    moves = any((part != parts[0][0]).any() for part in parts)
+    return float(moves * sum(np.square(part - mean).mean(1).sum() for part in parts) / total)
+
+
+def coverage(
+    real: Mapping[str, np.ndarray], starts: Sequence[int], futures: Sequence[Mapping[str, np.ndarray]]
+) -> np.ndarray:
+    """By steps ahead: the `real` values within the range of the (futures, time, values) from each start, and all.
+
+    The truth takes any rank among the futures that equal it, so a value at rest is covered as often as a moving one
+    should be. Only those values count that ever change.
+    """
+    counts = np.zeros((2, next(iter(futures[0].values())).shape[1]))
+    for name, values in real.items():
+        values = values[:, moves := (values != values[0]).any(0)].astype(float)
+        same = np.diff(values, axis=0, prepend=np.nan, append=np.nan) == 0
+        slack = HAIR * values.std(0) * (same[:-1] | same[1:] | (values == 0))
+        for start, future in zip(starts, futures, strict=True):
+            truth, near = (x[start : start + counts.shape[1]] for x in (values, slack))
+            misses = future[name][:, : len(truth)][..., moves] - truth
+            below, above = (misses < -near).sum(0), (misses > near).sum(0)
+            ranks = 1 + len(misses) - below - above
+            counts[0, : len(truth)] += (1 - (below == 0) / ranks - (above == 0) / ranks).sum(1)
+            counts[1, : len(truth)] += moves.sum()
+    return counts
 
 
 def small_things(real: Sequence[np.ndarray], drawn: Mapping[int, Sequence[np.ndarray]], length: int) -> np.ndarray:
