@@ -1,4 +1,4 @@
-"""Learning from a log alone: a damped pendulum under random torques, beside a linear model. Also reading's speed.
+"""Learning from a log alone: a damped pendulum under random torques, beside an ARX model. Also reading's speed.
 
 python benchmarks/recordings.py
 """
@@ -17,7 +17,7 @@ COLUMNS = dict(observations=["angle", "speed"], actions=["torque"], episode="run
 
 
 def pendulum(runs, steps, seed=0):
-    """Steps of 0.05 s. It swings wide, but not over the top, which would ruin the linear model."""
+    """Steps of 0.05 s. It swings wide, but not over the top."""
     random = np.random.default_rng(seed)
     angle, speed, rows = random.uniform(-2.2, 2.2, runs), random.uniform(-1, 1, runs), []
     for _ in range(steps):

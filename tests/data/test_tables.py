@@ -163,6 +163,12 @@ def test_other_forms_of_time(read):
     assert read("time,x/23:59:59,1/00:00:00,2/00:00:01,3")[0].times.tolist() == [86_399, 86_400, 86_401]
 
 
+def test_text_is_classes_whatever_its_case(read):
+    (episode,) = read("mode,action/auto,left/AUTO,right/auto, left/manual,")
+    assert episode.observations.tolist() == ["auto"] * 3 + ["manual"]
+    assert episode.actions.tolist() == ["left", "right", "left"]
+
+
 def test_an_unclear_mark_is_settled_by_decimal(read):
     assert read('x,y/"1,250",1/"2,500",2', decimal=".")[0].observations["x"].tolist() == [1250, 2500]
     assert read('x,y/"1,250",1/"2,500",2', decimal=",")[0].observations["x"].tolist() == [1.25, 2.5]
@@ -173,7 +179,7 @@ def test_an_unclear_mark_is_settled_by_decimal(read):
 def test_names_and_times_come_back_from_a_saved_run(tmp_path, actions):
     random = np.random.default_rng(0)
     frame = pd.DataFrame({"episode": np.arange(90) // 30, "Date": pd.date_range("2024-01-01", periods=90, freq="h")})
-    frame = frame.assign(level=random.normal(size=90), valve=random.normal(size=90))
+    frame = frame.assign(level=random.normal(size=90), reward=1.0, valve=random.normal(size=90))
     frame = frame.assign(pump=random.choice(["on", "off"], 90), door=random.choice(["open", "shut", "None"], 90))
     exp = wb.Experiment.from_data(wb.read_episodes(frame, ["level", "door"], actions), folder=tmp_path, **TINY)
     exp.train(updates=2, progress=False)
@@ -188,6 +194,7 @@ def test_names_and_times_come_back_from_a_saved_run(tmp_path, actions):
     assert set(loaded.imagine(ours, 5, actions=plan("on", "off")).observations["door"]) <= {"open", "shut", "None"}
     with pytest.raises(ValueError, match="Unknown class 'of'. Did you mean 'off'"):
         loaded.imagine(ours, 5, actions=plan("of"))
+    assert (env := loaded.as_env()).reset(seed=0)[0]["door"] in env.observation_space["door"]
     assert Controls(loaded)[0].choices == ["off", "on"]
     assert np.isfinite(views.dream(loaded, ours).error).all() and views.reconstruction(loaded, ours).relative_error > 0
     assert "rmse/door" in set(wb.report(loaded, horizons=[1]).table.measure)

@@ -58,10 +58,19 @@ class Recordings(gym.Env):
         super().reset(seed=seed)
         if not self.firsts:
             raise RuntimeError(NO_SIMULATOR)
-        return self.firsts[int(self.np_random.integers(len(self.firsts)))], {}
+        return _numbered(self.observation_space, self.firsts[int(self.np_random.integers(len(self.firsts)))]), {}
 
     def step(self, action: Any) -> Any:
         raise RuntimeError(NO_SIMULATOR)
+
+
+def _numbered(space: gym.Space, value: Any) -> Any:
+    """With classes by number, as Gymnasium's users expect them."""
+    if isinstance(space, gym.spaces.Dict):
+        return {name: _numbered(child, value[name]) for name, child in space.items()}
+    if isinstance(space, gym.spaces.Tuple):
+        return tuple(map(_numbered, space, value))
+    return space.numbers(value) if isinstance(space, Classes) else value
 
 
 def space_of(description: dict[str, Any], box: Any = gym.spaces.Box) -> gym.Space:

@@ -123,19 +123,27 @@ def planned(model: Model, actions: Any, steps: int | None) -> tuple[Any, Tensor]
     if count < steps:
         raise ValueError(f"Imagining {steps} steps needs {steps} actions, not {count}.")
     actions = take(model.actions.space, actions, slice(steps))
-    return actions, inside(model, action_vectors(model, actions, steps))
+    return actions, allowed(model, action_vectors(model, actions, steps))
 
 
 def inside(model: Model, vectors: Tensor) -> Tensor:
-    if not ((vectors - as_taken(model, vectors)).abs() <= 1e-4).all():
+    if not (vectors.abs() <= 1.0001).all():
         raise ValueError(f"An action is outside {model.actions.space}. Clip your actions to its bounds.")
-    return as_taken(model, vectors)
+    return vectors
+
+
+def allowed(model: Model, vectors: Tensor) -> Tensor:
+    """A plan must keep to an environment's bounds, but not to the range of some recordings."""
+    return vectors if _has_no_bounds(model) and vectors.isfinite().all() else inside(model, vectors)
 
 
 def as_taken(model: Model, vectors: Tensor) -> Tensor:
-    """An environment clips actions to its bounds. The range of some recordings is no bound."""
-    is_open = any(isinstance(space, SeenRange) for space, _ in model.actions.leaves.values())
-    return vectors if is_open else vectors.clamp(-1, 1)
+    """An environment clips actions to its bounds."""
+    return vectors if _has_no_bounds(model) else vectors.clamp(-1, 1)
+
+
+def _has_no_bounds(model: Model) -> bool:
+    return any(isinstance(space, SeenRange) for space, _ in model.actions.leaves.values())
 
 
 def recorded_actions(model: Model, episode: Episode) -> Any:

@@ -130,7 +130,7 @@ class ReadOnlyModel:
         if vectors.ndim != 3 or not vectors.numel():
             shapes = nested.build(self._model.actions.space, lambda _, space: ("N", "H", *(space.shape or ())))
             raise ValueError(f"actions must be N sequences of H steps, shaped {shapes}, not {(*vectors.shape[:-1],)}.")
-        rows, steps, _ = inference.inside(self._model, vectors).shape
+        rows, steps, _ = inference.allowed(self._model, vectors).shape
         with looking(self._model, seed) as model:
             state = self._state(source, start)
             width = model.features(state).shape[-1]

@@ -83,11 +83,12 @@ class Table:
 
     def values(self, name: str) -> np.ndarray:
         """Numbers, or the names of classes. An empty cell is NaN, or ""."""
-        if self.holds_text(name):
-            text = self.text(name)
-            if self.frame[name].dtype == "category" or not text.str.fullmatch(NUMBER).any():
-                return text.fillna("").to_numpy(str)
-        return self.numbers(name)
+        if self.frame[name].dtype == "category":
+            return self.text(name).fillna("").to_numpy(str)
+        if not self.holds_text(name) or (text := self.text(name).fillna("")).str.fullmatch(NUMBER).any():
+            return self.numbers(name)
+        spellings = {plain(word): word for word in text.value_counts(ascending=True).index}  # the commonest wins
+        return text.map({word: spellings[plain(word)] for word in text.unique()}).to_numpy(str)
 
     def numbers(self, name: str) -> np.ndarray:
         """An empty cell is NaN. A list in each cell gives further axes, and then the empty last rows are left out."""
