@@ -1,15 +1,16 @@
 """The notebooks that come with the package, and JupyterLab on a copy of them."""
 
-import contextlib
 import importlib.util
 import os
 import shutil
 import sys
+import tempfile
 from pathlib import Path
 
 from tyro.conf import Positional, Suppress
 
 from workbench.cli.flags import Folder
+from workbench.files import write_file
 
 MODELS = ("pong", "models/pong", "models/breakout")  # the saved runs that the notebooks open
 
@@ -21,13 +22,14 @@ def copy_notebooks(folder: Path) -> list[Path]:
     originals = sorted(home.glob("notebooks/*.ipynb"))
     if not originals:
         raise FileNotFoundError(f"There are no notebooks in {package}. Install dreamer-workbench again.")
-    folder.mkdir(parents=True, exist_ok=True)
     for original in originals:
-        with contextlib.suppress(FileExistsError), open(folder / original.name, "xb") as copy:
-            copy.write(original.read_bytes())
+        if not os.path.lexists(folder / original.name):
+            write_file(folder / original.name, original.read_bytes())
     for name in MODELS:
         if (model := home / "notebooks" / name).is_dir() and not (folder / name).exists():  # never mix two runs' files
-            shutil.copytree(model, folder / name, copy_function=shutil.copyfile)
+            (folder / name).parent.mkdir(exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder) as draft:  # half a copy would pass for the user's own
+                shutil.copytree(model, Path(draft, name), copy_function=shutil.copyfile).rename(folder / name)
     return [folder / original.name for original in originals]
 
 

@@ -12,7 +12,8 @@ from typing import Any
 
 import filelock
 
-from workbench.runs import migrations
+from workbench.files import write_file
+from workbench.runs import migrations, tensorboard
 
 FORMAT = 3
 INDEX, DRAFT, LOCK, LABELS = "run.json", "run.json.new", "run.lock", "labels.json"
@@ -22,7 +23,7 @@ _WITHOUT = {  # how to open a run without a file of this kind
     "latents": " Or open the rest with load(folder, replay=False).",
     "metrics": " Or open the rest with load(folder, salvage=True), or only the model with load(folder, replay=False).",
 }
-_DATA_FILE = re.compile(r"(state|metrics|steps|latents|kept|validation)(-\d+)+\.(safetensors|json)")
+_DATA_FILE = re.compile(r"metrics-(\d{6,})\.json|(state|steps|latents|kept|validation)-\d{6,}(-\d+)?\.safetensors")
 
 
 class RunFolder:
@@ -75,9 +76,7 @@ class RunFolder:
 
     def label(self, labels: dict[str, str]) -> None:
         if labels != self.labels():
-            self.path.mkdir(parents=True, exist_ok=True)
-            self.write(f".{LABELS}", json.dumps(labels).encode())
-            os.replace(self.path / f".{LABELS}", self.path / LABELS)
+            write_file(self.path / LABELS, json.dumps(labels).encode())
 
     def check_usable(self) -> None:
         """Refuse a path that holds anything but a run, or what a first save left when it was cut short."""
@@ -161,20 +160,30 @@ class RunFolder:
     def delete(self) -> None:
         """Remove the run's own files, and the folder if nothing else is in it."""
         with self.writing():
-            for path in [self.path / INDEX, *self.path.iterdir()]:
-                if path.name in (INDEX, DRAFT, LABELS) or _DATA_FILE.fullmatch(path.name):
-                    path.unlink(missing_ok=True)
+            names = [INDEX, DRAFT, *self._data_files(self.index)]
+            with contextlib.suppress(ValueError):  # a file of that name that is not a sweep's
+                names += [LABELS] * ("env" in self.labels())
+            for name in names:
+                (self.path / name).unlink(missing_ok=True)
+            tensorboard.remove_events(self.path / "tensorboard")
         (self.path / LOCK).unlink(missing_ok=True)
-        if not any(self.path.iterdir()):
-            self.path.rmdir()
+        for folder in self.path / "tensorboard", self.path:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
         self.index = {}
 
+    def _data_files(self, index: dict[str, Any]) -> list[str]:
+        """Those that a save up to the next can have written. A user's metrics-20240313.json is not among them."""
+        matches = (_DATA_FILE.fullmatch(path.name) for path in self.path.iterdir())
+        return [match[0] for match in matches if match and int(match[1] or 0) <= index.get("number", 0) + 1]
+
     def _remove_unlisted(self) -> None:
-        listed = (self._read_index() or self.index).get("files", {})
+        index = self._read_index() or self.index
+        listed = index.get("files", {})
         self._stamps = {name: stamp for name, stamp in self._stamps.items() if name in listed}
-        for path in self.path.iterdir():
-            if _DATA_FILE.fullmatch(path.name) and path.name not in listed:
-                path.unlink()
+        for name in self._data_files(index):
+            if name not in listed:
+                (self.path / name).unlink()
 
     def _read_index(self) -> dict[str, Any]:
         path = self.path / INDEX

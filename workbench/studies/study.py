@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import io
 import os
 import warnings
 from pathlib import Path
@@ -12,6 +13,7 @@ import pandas as pd
 from pydantic import Field
 
 from workbench.checks import Count, check_names, checked, safe_csv
+from workbench.files import write_file
 from workbench.studies.groups import differing, grouped, read_runs
 from workbench.studies.published import read_published, seeds_in_steps
 
@@ -57,13 +59,13 @@ class Study:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `curves` to a .csv file, or the figure to a .png, .pdf or .svg file."""
-        path = Path(path).expanduser()
-        check_names("file ending", [path.suffix.lower()], (".csv", ".png", ".pdf", ".svg"))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.suffix.lower() == ".csv":
-            path.write_bytes(self.to_csv().encode())
+        check_names("file ending", [kind := Path(path).suffix.lower()], (".csv", ".png", ".pdf", ".svg"))
+        buffer = io.BytesIO()
+        if kind == ".csv":
+            buffer.write(self.to_csv().encode())
         else:
-            self.figure().savefig(path, dpi=150)
+            self.figure().savefig(buffer, format=kind[1:], dpi=150)
+        write_file(path, buffer.getvalue())
 
     def __repr__(self) -> str:
         return self.table[["env", "group", "seeds", self.x, "iqm", "low", "high"]].to_string(index=False)

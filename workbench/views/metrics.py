@@ -6,6 +6,7 @@ import pandas as pd
 
 from workbench.checks import check_names, checked
 from workbench.experiment import Experiment
+from workbench.runs.tensorboard import axis
 from workbench.views.view import Chart, View, counted
 
 METRICS = {  # column: title, meaning, what healthy looks like
@@ -84,8 +85,9 @@ def totals(exp: Experiment) -> str:
 
 
 def curve(table: pd.DataFrame, name: str) -> Chart:
-    offline = "update" in table and table["step"].nunique() == 1 < table["update"].nunique()  # recordings alone
-    rows = table.reindex(columns=["update" if offline else "step", name]).dropna().to_numpy(float)
+    table = table.reindex(columns=list({"step", "update", name}))
+    x = axis(table, name) if table["step"].any() else "update"
+    rows = table[[x, name]].dropna().to_numpy(float)
     title, *explanation = METRICS.get(name, (name,))
     note = "{}\nHealthy: {}".format(*explanation) if explanation else ""
-    return Chart(title, rows[:, 0], {title: rows[:, 1]}, "update" if offline else "training step", note)
+    return Chart(title, rows[:, 0], {title: rows[:, 1]}, "training step" if x == "step" else x, note)

@@ -17,6 +17,7 @@ from PIL import Image
 from pydantic import Field
 
 from workbench.checks import Positive, checked
+from workbench.files import write_file
 from workbench.views.movies import MOVIES
 
 COLOURS = ("#2f86d6", "#e8821e")  # readable on light and dark backgrounds
@@ -80,13 +81,10 @@ class View:
         self, path: str | os.PathLike, step: int | None = None, fps: Annotated[Positive, Field(ge=0.1, le=50)] = 10
     ) -> Path:
         """Write `figure(step)` to a .png file, or every step to a .gif or an .mp4."""
-        path = Path(path).expanduser()
-        if (kind := path.suffix.lower()) not in (".png", *MOVIES):
-            raise ValueError(f"Cannot export {path.name!r}. End its name with .png, .gif or .mp4.")
+        if (kind := Path(path).suffix.lower()) not in (".png", *MOVIES):
+            raise ValueError(f"Cannot export {Path(path).name!r}. End its name with .png, .gif or .mp4.")
         data = self.png(step) if kind == ".png" else MOVIES[kind](_Drawing(self, self.steps[0]).pages(), fps)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(data)
-        return path
+        return write_file(path, data)
 
     def __repr__(self) -> str:
         return f"<{self.title}>"
