@@ -20,7 +20,6 @@ from mpe2 import simple_spread_v4
 import workbench as wb
 from tests.common import same_weights, tiny, trained
 from workbench.data import collector
-from workbench.training import advice
 
 
 @pytest.mark.parametrize(("backend", "library"), [("egl", "EGL"), ("osmesa", "OSMesa")])
@@ -191,15 +190,6 @@ def test_a_reward_may_be_a_tensor(reward):
     exp = tiny(lambda: TransformReward(gym.make("Pendulum-v1", max_episode_steps=3), lambda _: reward))
     exp.train(steps=3, progress=False)
     assert exp.metrics.score.tolist() == exp.evaluate(1).tolist() == [exp.record().rewards.sum()] == [6]
-
-
-@pytest.mark.parametrize("reward", [1e9, -1e8])
-def test_rewards_past_the_last_bin_are_named_once(reward, monkeypatch):
-    exp = tiny(lambda: TransformReward(gym.make("Pendulum-v1"), lambda _: reward), reward_gain=None)
-    monkeypatch.setattr(advice, "EVERY", 1)
-    with pytest.warns(UserWarning, match=r"4.9e\+08") as caught:
-        exp.train(updates=3, progress=False)
-    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int32])

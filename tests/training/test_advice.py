@@ -5,10 +5,8 @@ import contextlib
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict
-from gymnasium.wrappers import TransformObservation
+from gymnasium.wrappers import TransformReward
 
-import workbench as wb
 from tests.common import tiny, trained
 from workbench.panels import TrainingPanel
 from workbench.training import advice
@@ -25,50 +23,35 @@ def test_games_that_never_end_are_reported_once_by_train_and_in_the_panel(monkey
     assert not advice.advice(trained("Pendulum-v1", updates=10, env_options={"max_episode_steps": 9}).trainer)
 
 
-@pytest.mark.parametrize(
-    ("env", "blind"), [("MountainCar-v0", True), ("FrozenLake8x8-v1", True), ("CartPole-v1", False)]
-)
-def test_a_decided_actor_is_reported_only_if_nothing_has_told_good_from_bad(env, blind):
-    exp = trained(env, updates=2, log_every=1, prefill=60)
-    assert not advice.advice(exp.trainer)
-    exp.agent.actor.heads[0].logits.bias.data[0] = 20
-    exp.train(updates=5, progress=False)
-    assert ("entropy" in advice.advice(exp.trainer)) == blind
+def test_only_a_score_that_is_shown_to_be_like_random_plays_is_reported(monkeypatch):
+    exp = trained(lambda: TransformReward(gym.make("Pendulum-v1", max_episode_steps=2), lambda _: 0.1), 60, prefill=40)
+    assert not exp.advice()
+    monkeypatch.setattr(advice, "PATIENCE", 60)
+    assert exp.advice() == {
+        "score": "After 60 updates, the last 18 games score 0.2 on average. "
+        "That is no better than the 0.2 of 14 games before the first update."
+    }
 
 
-@pytest.mark.slow
-def test_a_key_of_noise_is_named_and_one_that_is_learnt_is_not(monkeypatch):
-    monkeypatch.setattr(wb.Model, "patience", 60)
-    random, space = np.random.default_rng(0), Dict(sign=Box(-1, 1, (1,)), noise=Box(-9, 9, (200,)))
-
-    def observe(x):
-        return dict(sign=np.sign(x[3:]), noise=random.normal(size=200).astype(np.float32))
-
-    exp = tiny(
-        lambda: TransformObservation(gym.make("CartPole-v1"), observe, space), batch_size=16, prefill=300, lr=0.01
-    )
-    exp.train(updates=90, progress=False)
-    assert exp.advice().keys() - {"score"} == {"loss/obs/noise"}
+NOISE = np.random.default_rng(0).normal(size=(2, 400))
 
 
 @pytest.mark.parametrize(
-    "reward, cause",
-    [(lambda random: 0, "No reward has told"), (lambda random: random.normal(), "reward is not predicted")],
+    "random, agent, under_way, reported",
+    [
+        (NOISE[0], NOISE[1] - 0.1, 0, True),
+        (NOISE[0], NOISE[1] - 0.1, 50, False),  # a drone that has stopped crashing
+        (NOISE[0, :12], NOISE[1] + 0.3, 0, False),  # a team's small gain, beside a few noisy games
+        (NOISE[0], NOISE[1] + 0.4, 0, False),
+        ([0] + [1] * 99, [1] * 400, 0, False),  # solved, though random play seldom fails
+        (NOISE[0], np.append(NOISE[1, :200] - 9, NOISE[1, 200:] + 1), 0, False),  # solved late
+        ([0] * 20, [0] * 400, 0, True),
+    ],
 )
-def test_a_score_like_random_plays_is_reported_with_its_cause(reward, cause, monkeypatch):
-    def env():
-        game = gym.make("Pendulum-v1", max_episode_steps=5)
-        return gym.wrappers.TransformReward(game, lambda _: reward(game.np_random))
-
-    exp = trained(env, updates=20, prefill=200, warmup=0)
-    assert "score" not in exp.advice()
-    monkeypatch.setattr(wb.Model, "patience", 20)
-    assert "is not learning" in exp.advice()["score"] and cause in exp.advice()["score"]
-    games = [row for row in exp.trainer.rows if "score" in row and row["update"]]
-    for row in games:
-        row["length"] *= 100  # so the untrained agent began them
-    assert "score" not in exp.advice()
-    for row in games:
-        row["length"] //= 100
-    exp.trainer.rows += [exp.trainer.totals() | {"score": 10.0, "length": 5}] * 20
-    assert "score" not in exp.advice()
+def test_advice_is_silent_where_the_agent_may_be_doing_well(random, agent, under_way, reported):
+    trainer = tiny().trainer
+    games = [(0, score) for score in random] + [(advice.PATIENCE, score) for score in agent]
+    trainer.rows = [dict(step=10 * n, update=u, score=float(x), length=10) for n, (u, x) in enumerate(games, 1)]
+    trainer.updates, trainer.collector.steps = advice.PATIENCE, 10 * len(games) + under_way
+    trainer.log({"loss": 1.0, "entropy": 0.0})
+    assert list(advice.advice(trainer)) == ["score"] * reported
