@@ -21,14 +21,14 @@ def player(path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("env", [nested_pendulum, "FrozenLake-v1", "Taxi-v4", Catch])
-def test_a_step_in_onnx_is_the_policys(tmp_path, monkeypatch, env):
+def test_a_step_in_onnx_is_the_policys(tmp_path, env):
     exp = trained(env, 30, **(dict(preset="grid", size="grid") if env is Catch else {}))
-    monkeypatch.setattr(rng, "uniform", lambda shape, device: torch.full(shape, 0.4))
     session, state = player(path := exp.export(tmp_path / "policy.onnx", greedy=True))
     assert b"workbench" not in path.read_bytes()
     policy, (observation, info) = exp.policy(greedy=True), (game := exp.make_env()).reset(seed=0)
     for _ in range(3):
-        action, given = policy(observation, info), {"state": state}
+        with rng.most_likely():
+            action, given = policy(observation, info), {"state": state}
         for key in exp.agent.observations.keys:
             value = np.asarray(nested.pick(observation, key.path), key.space.dtype)
             given["observation" + f"/{key.name}" * bool(key.path)] = value
@@ -38,6 +38,19 @@ def test_a_step_in_onnx_is_the_policys(tmp_path, monkeypatch, env):
         believed = torch.cat([x.flatten() for x in policy.state.values()])
         np.testing.assert_allclose(state[: len(believed)], believed, atol=1e-4)
         observation, *_, info = game.step(action)
+
+
+@pytest.mark.slow
+def test_a_greedy_policy_with_a_random_part_of_ones_own_is_refused(tmp_path):
+    class Noisy(torch.nn.Module):
+        def __init__(self, shapes):
+            super().__init__()
+
+        def forward(self, inputs):
+            return inputs["observation"] + torch.randn_like(inputs["observation"])
+
+    with pytest.raises(ValueError, match="draws random numbers"):
+        tiny(encoder=Noisy).export(tmp_path / "policy.onnx", greedy=True)
 
 
 @pytest.mark.slow

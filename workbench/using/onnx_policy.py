@@ -1,5 +1,6 @@
 """One step of the agent as an ONNX graph, which takes and gives values as the environment has them."""
 
+import contextlib
 import copy
 import logging
 import math
@@ -15,7 +16,7 @@ from workbench.checks import extra
 from workbench.models import nested
 from workbench.models.base import Model
 from workbench.models.observations import ImageKey, Packed
-from workbench.models.rng import turn
+from workbench.models.rng import most_likely, turn
 
 
 class Step(nn.Module):
@@ -61,10 +62,16 @@ def onnx_policy(model: Model, greedy: bool) -> bytes:
     leaves = nested.leaves(model.actions.space, "")
     outputs = [*(f"action/{name}".rstrip("/") for name in leaves), "next_state"]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists each operator of torchvision that it lacks
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+    latents = most_likely() if greedy else contextlib.nullcontext()
+    with latents, warnings.catch_warnings(action="ignore", category=FutureWarning):
         names: Any = dict(input_names=list(inputs), output_names=outputs)
         program: Any = torch.onnx.export(step, tuple(inputs.values()), dynamo=True, verbose=False, **names)
     proto = program.model_proto
+    if greedy and any(node.op_type.startswith(("Random", "Bernoulli", "Multinomial")) for node in proto.graph.node):
+        raise ValueError(
+            "A part of your own draws random numbers, so the same input would not give the same action. Leave out "
+            "greedy=True, or have the part take its mode while torch.compiler.is_exporting()."
+        )
     for item in (*proto.graph.node, proto.graph):  # which would tell the paths of this machine
         del item.metadata_props[:]
     return proto.SerializeToString()
