@@ -59,6 +59,12 @@ def test_a_name_never_imports_a_module(tmp_path, monkeypatch):
     assert "my_worlds" not in sys.modules
 
 
+@pytest.mark.parametrize("name", ["CliffWalking", "Blackjack", "Pendulum"])
+def test_a_retired_version_points_to_the_current_one_and_not_to_a_port(name):
+    with pytest.raises(ValueError, match=f"Did you mean {name}-v1"):
+        make_env(f"{name.lower()}-v0")
+
+
 def test_a_missing_package_is_named(monkeypatch):
     monkeypatch.setitem(gym.registry, "Absent-v0", EnvSpec("Absent-v0", "absent_simulator:Env"))
     with pytest.raises(ImportError, match="Absent-v0 needs a package.*absent_simulator"):

@@ -202,7 +202,7 @@ def _plain_refusals() -> Iterator[None]:
         raiser = frame.f_globals.get("__name__", "").partition(".")[0]
         if not isinstance(error, OSError) and raiser not in ("workbench", "gymnasium", "importlib"):
             raise
-        sys.exit(f"workbench: error: {error}")
+        sys.exit(" ".join([f"workbench: error: {error}", *getattr(error, "__notes__", ())]))
 
 
 @contextlib.contextmanager

@@ -93,7 +93,8 @@ def _make(env_id: str, options: dict[str, Any]) -> gym.Env:
     try:
         return gym.make(env_id, **options)
     except (ImportError, gym.error.DependencyNotInstalled) as error:
-        raise ImportError(f"{env_id} needs a package that is missing: {error}") from error
+        missing = f"{env_id} needs a package that is missing: {str(error).rstrip('.')}."
+        raise ImportError(f"{missing} Install it, or choose another environment.") from error
     except (KeyError, AssertionError) as error:  # how many environments refuse an option's value
         raise ValueError(f"{env_id} could not be made with the options {options}: {error!r}") from error
 

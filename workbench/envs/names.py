@@ -33,9 +33,7 @@ def resolve_name(name: str) -> str:
     name = name.strip()
     if ":" in name:
         module, _, rest = name.partition(":")
-        raise ValueError(
-            f"{name!r} names a module. Run `import {module}` (shell: --import {module}), then use {rest!r}."
-        )
+        raise _unknown(f"{name!r} names a module. Run `import {module}`, then use {rest!r}.", module)
     for family in FAMILIES:
         if plain(name).startswith(family) and not _matching(name):
             _import_family(family, name)
@@ -46,12 +44,18 @@ def resolve_name(name: str) -> str:
     if not specs:
         near = _near_names(name)
         hint = f" Did you mean {', '.join(near)}?" if near else ""
-        raise ValueError(f"Unknown environment {name!r}.{hint} If a package provides it, import it (shell: --import).")
-    # `pong` means ALE/Pong, not its older alias Pong, and `cartpole` means CartPole, not the port phys2d/CartPole.
+        raise _unknown(f"Unknown environment {name!r}.{hint} If a package provides it, import that first.", "MODULE")
+    # `pong` means ALE/Pong, not its older alias Pong or MinAtar's.
     specs = [spec for spec in specs if spec.namespace == ("ALE" if is_atari(spec.id) else None)] or specs
     if len({(spec.namespace, spec.name) for spec in specs}) > 1:
         raise ValueError(f"{name!r} could mean {' or '.join(spec.id for spec in specs)}. Give the whole id.")
     return max(specs, key=lambda spec: spec.version or 0).id
+
+
+def _unknown(message: str, module: str) -> ValueError:
+    error = ValueError(message)
+    error.add_note(f"On the command line, pass --import {module}.")
+    return error
 
 
 def _import_family(family: str, name: str) -> None:
@@ -91,6 +95,8 @@ def is_atari(env_id: str) -> bool:
 def _matching(name: str) -> list[EnvSpec]:
     namespace, title, version = _split(name)
     specs = [spec for spec in list(gym.registry.values()) if plain(spec.name) == title]
+    if namespace is None and any(not spec.namespace and not is_atari(spec.id) for spec in specs):
+        specs = [spec for spec in specs if spec.namespace in (None, "ALE")]  # never a port, such as phys2d/CartPole
     return [s for s in specs if namespace in (None, plain(s.namespace or "")) and version in (None, s.version)]
 
 
