@@ -28,11 +28,19 @@ def test_the_panel_follows_live_runs_and_keeps_text_as_text(tmp_path, monkeypatc
     control(panel, "Follow live runs").click()
     scored(tmp_path / "run", {10: 1, 20: 5})
     deadline = time.monotonic() + 120
-    while panel.study.table["iqm"][0] != 5:
+    while panel.study.table["iqm"][0] != 3:
         assert time.monotonic() < deadline and not panel.error.value
         time.sleep(0.01)
     panel.close()
     assert Image.open(io.BytesIO(panel.snapshot())).width > 600
+
+
+def test_the_panel_takes_in_a_seed_that_a_cell_has_added(tmp_path):
+    scored(tmp_path / "0", {10: 1})
+    panel = panels.StudyPanel(tmp_path)
+    scored(tmp_path / "1", {10: 3}, seed=1)
+    panel.catch_up()
+    assert panel.study.table[["seeds", "iqm"]].values.tolist() == [[2, 2]]
 
 
 def test_published_scores_show_only_where_they_apply(tmp_path):

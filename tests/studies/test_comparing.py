@@ -44,6 +44,14 @@ def test_the_interquartile_mean_ignores_outliers_and_the_interval_is_the_bootstr
     assert study.curves.equals(wb.compare(tmp_path, points=1).curves)
 
 
+@pytest.mark.parametrize("points", [1, 8, 20])
+def test_a_score_is_the_mean_of_the_last_ten_games_as_in_a_sweeps_table(tmp_path, points):
+    for seed, usual in enumerate([24, 28]):
+        scored(tmp_path / str(seed), dict.fromkeys(range(25, 500, 25), usual) | {500: 64}, seed=seed)
+    study = compare(tmp_path, points=points)
+    assert study.table["iqm"].item() == study.curves["iqm"].iloc[-1] == pytest.approx((28 + 31.6) / 2)
+
+
 def test_groups_follow_the_settings_that_differ(tmp_path):
     for seed in range(2):
         for lr in 0.1, 1e-5:
@@ -87,9 +95,9 @@ def test_groups_are_read_at_the_same_budget_and_no_curve_outruns_a_seed(tmp_path
         scored(tmp_path / f"cut-{seed}", {x: y for x, y in rising.items() if x <= end}, seed=seed, lr=1)
     scored(tmp_path / "whole", rising, lr=2)
     study = compare(tmp_path)
-    assert list(study.table["steps"]) == list(study.table["iqm"]) == [100, 100]
+    assert list(study.table["steps"]) == [100, 100] and list(study.table["iqm"]) == [55, 55]
     assert list(study.curves.groupby("group")["steps"].max()) == [100, 200]
-    assert list(study.curves["iqm"]) == list(study.curves["steps"]) and "stops with its shortest" in study.notes[0]
+    assert study.curves["iqm"].max() == 155 and "stops with its shortest" in study.notes[0]
 
 
 def test_a_stale_or_missing_curve_is_pointed_out(tmp_path):
@@ -106,7 +114,7 @@ def test_by_wall_time(tmp_path):
     scored(tmp_path / "fast", rising, seconds_per_step=0.05, lr=1)
     scored(tmp_path / "slow", rising, seconds_per_step=0.1, lr=2)
     table = compare(tmp_path, "seconds", points=40).table
-    assert list(table["seconds"]) == [10, 10] and list(table["iqm"]) == [200, 100]
+    assert list(table["seconds"]) == [10, 10] and list(table["iqm"]) == [155, 55]
 
 
 def test_reading_a_live_run_changes_nothing_and_builds_nothing(tmp_path, monkeypatch):
@@ -233,10 +241,10 @@ def test_export(tmp_path):
     study = compare({r"_$\bad{$": scored(tmp_path / "run", {10: 1, 20: 3})})
     for ending in "csv", "png", "pdf", "SVG":
         study.save(tmp_path / "out" / f"study.{ending}")
-    assert list(pd.read_csv(tmp_path / "out" / "study.csv")["iqm"]) == [1, 3]
+    assert list(pd.read_csv(tmp_path / "out" / "study.csv")["iqm"]) == [1, 2]
     assert Image.open(tmp_path / "out" / "study.png").width > 600
     figure = study.figure()
-    assert figure.axes[0].lines[0].get_xydata().tolist() == [[10, 1], [20, 3]]
+    assert figure.axes[0].lines[0].get_xydata().tolist() == [[10, 1], [20, 2]]
     assert [text.get_text() for text in figure.legends[0].get_texts()] == [r"_$\bad{$, 1 seed"]
     with pytest.raises(ValueError, match="Unknown file ending '.xlsx'"):
         study.save(tmp_path / "study.xlsx")

@@ -1,5 +1,6 @@
 """Compare run folders, live or finished. `workbench.compare` gives the same as tables and a figure."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ import ipywidgets as widgets
 from workbench.panels.base import Panel, menu, warnings
 from workbench.panels.session import Worker
 from workbench.panels.stage import data_url
+from workbench.studies.groups import last_saves
 from workbench.studies.study import Study, compare
 from workbench.views.view import to_png
 
@@ -29,7 +31,8 @@ class StudyPanel(Panel):
         published: Path | None = None,
         frames_per_step: int | None = None,
     ) -> None:
-        runs, self._published = list(runs) if isinstance(runs, Iterator) else runs, published
+        self._runs = runs = list(runs) if isinstance(runs, Iterator) else runs
+        self._published, self._saves = published, last_saves(runs)
         self._compare = functools.partial(compare, runs, points=points, frames_per_step=frames_per_step, warn=False)
         study = self._compare(x, metric, published=published)
         super().__init__()
@@ -46,6 +49,13 @@ class StudyPanel(Panel):
         with self.drawing(), self.replacing(self.body):
             choice = self._x.value, self._metric.value
             self._show(self._compare(*choice, published=self._published if choice == ("steps", "score") else None))
+
+    def catch_up(self) -> None:
+        """Redraw if a cell has trained a run or added one."""
+        with contextlib.suppress(OSError):  # the folder is gone
+            if (saves := last_saves(self._runs)) != self._saves:
+                self._saves = saves
+                self.attempt(self.refresh)
 
     def snapshot(self) -> bytes:
         return bytes(self._figure.value)

@@ -49,6 +49,12 @@ def read_runs(sources: Any, notes: list[str]) -> list[Run]:
     return list(runs.values())
 
 
+def last_saves(sources: Any) -> dict[Path, int]:
+    """When each run in `sources` was last saved. This is far quicker than reading them."""
+    paths = _folders(sources.values() if isinstance(sources, Mapping) else sources)
+    return {path: (path / INDEX).stat().st_mtime_ns for path in paths if (path / INDEX).exists()}
+
+
 def _folders(source: Any) -> Iterator[Path]:
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()

@@ -16,12 +16,14 @@ from workbench.checks import Count, check_names, checked, safe_csv
 from workbench.files import write_file
 from workbench.studies.groups import differing, grouped, read_runs
 from workbench.studies.published import read_published, seeds_in_steps
+from workbench.training.trainer import LAST_GAMES
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 ENOUGH_SEEDS = 5
 RESAMPLES = 2000
+OF_GAMES = ("score", "length")  # a run's is the mean of its last games, as everywhere else
 _COLUMN_OF = {"steps": "step", "seconds": "seconds"}
 _MARGIN = 1 + 1e-9  # keeps a value on the edge of a window inside it, despite rounding
 
@@ -87,8 +89,8 @@ def compare(
     Args:
         runs: A run folder, a folder of them, a pattern or a sweep's result; a list of those; or a dict of named ones.
         x: "steps", or "seconds" of wall time spent training.
-        metric: A column of `Experiment.metrics`.
-        points: How many windows the longest run is cut into. Fewer are smoother.
+        metric: A column of `Experiment.metrics`. A run's score is the mean of its last ten games.
+        points: How many windows the longest run is cut into, each with one point.
         published: A file of published scores to draw beneath.
         frames_per_step: For `published`, where the environment is neither Atari nor DeepMind Control by name.
         warn: Whether the result's `notes` are also raised as warnings.
@@ -122,7 +124,9 @@ def compare(
         edges = common + longest / points * np.arange(-points, points + 1)
         for label, group in groups.items():
             seeds = [run.metrics.set_index(_COLUMN_OF[x])[metric].dropna() for run in group]
-            curve = _curve(seeds, edges[edges <= ends[label] * _MARGIN], point_at=common)
+            if metric in OF_GAMES:
+                seeds = [seed.rolling(LAST_GAMES, min_periods=1).mean() for seed in seeds]
+            curve = _curve(seeds, edges[edges <= ends[label] * _MARGIN], common, latest=metric in OF_GAMES)
             config = {name: group[0].config.get(name) for name in names if name != "name"}
             curves.append(curve.assign(env=env, group=label, published=False))
             table.append({"env": env, "group": label, **config, "seeds": len(group), x: common, **_at(curve, common)})
@@ -156,8 +160,10 @@ def compare(
     return Study(x, metric, joined, pd.DataFrame(table), notes, metrics)
 
 
-def _curve(seeds: list[pd.Series], edges: np.ndarray, point_at: float | None = None) -> pd.DataFrame:
-    """A seed's value in a window is the mean of what it logged there, or else its value in the window before.
+def _curve(
+    seeds: list[pd.Series], edges: np.ndarray, point_at: float | None = None, latest: bool = False
+) -> pd.DataFrame:
+    """A seed's value in a window is the mean or the `latest` of what it logged there, or else its value before.
 
     A window's point stands where the last of its values was logged, except that there is one at the edge `point_at`.
     """
@@ -168,8 +174,8 @@ def _curve(seeds: list[pd.Series], edges: np.ndarray, point_at: float | None = N
     places = pd.concat([window.apply(lambda seed: seed.index.max()) for window in windows], axis=1).max(axis=1)
     if point_at is not None:
         places.loc[np.searchsorted(edges, point_at)] = point_at
-    means = pd.concat([window.mean() for window in windows], axis=1).reindex(places.index.sort_values())
-    means = means.ffill().dropna()
+    means = pd.concat([window.last() if latest else window.mean() for window in windows], axis=1)
+    means = means.reindex(places.index.sort_values()).ffill().dropna()
     curve = pd.DataFrame({"x": places[means.index].to_numpy(float), "seeds": len(seeds)})
     curve[["iqm", "low", "high"]] = np.nan
     if len(values := means.to_numpy(float)):

@@ -107,7 +107,7 @@ def sweep(
         if not importlib.util.find_spec("ray"):
             raise ImportError('A sweep needs Ray. In a clone of the workbench, run: pip install ".[ray]"')
         pickles = {run.folder: _pickle(run) for run in unfinished}
-        with cluster.connected(address, workers and workers * int(needs["CPU"])):
+        with _plain_interrupt(folder), cluster.connected(address, workers and workers * int(needs["CPU"])):
             cluster.check_fits(needs)
             for run in unfinished:
                 RunFolder(run.folder).label(run.labels)
@@ -118,6 +118,20 @@ def sweep(
     if errors:
         warnings.warn(f"{len(errors)} of {len(runs)} runs failed. Their rows say why.", stacklevel=5)  # past `checked`
     return Sweep(table, {str(path): text for path, text in errors.items()})
+
+
+class Interrupted(KeyboardInterrupt):
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows in place of a traceback."""
+        return [str(self)]
+
+
+@contextlib.contextmanager
+def _plain_interrupt(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Interrupted(f"Interrupted. The runs are saved in {folder}. Run this again to go on.") from None
 
 
 def _counters(folder: RunFolder) -> dict[str, float]:
