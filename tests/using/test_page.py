@@ -76,6 +76,16 @@ def test_keys_and_touch_move_the_paddle(browser, tmp_path):  # noqa: F811
     expect(status).to_have_text(re.compile(r"Step [1-9]\d"))
     assert page.evaluate("dream.actions.length") == 2 and not problems
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert page.locator("#keys button").all_inner_texts() == ["↑", "↓", "Fire"]
+
+    path = wb.Experiment.load(MODELS / "breakout", replay=False, device="cpu").export(path)
+    page.reload()
+    assert page.locator("#keys button").all_inner_texts() == ["←", "→", "Fire"]
+    page.locator("canvas").tap()
+    expect(status).to_have_text(re.compile(r"Step [1-9]"))
+    assert "Download" not in page.inner_text("body")
+    shown = opened(browser, path, java_script_enabled=False)[0].inner_text("body")  # as JupyterLab shows it
+    assert "Download the file" in shown and "New game" not in shown
 
 
 @pytest.mark.slow

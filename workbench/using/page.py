@@ -24,16 +24,21 @@ def page(exp: ReadOnlyModel, title: str) -> str:
         raise ValueError("Only the tile model can dream in a web page. Train one with preset='tiles'.")
     with contextlib.closing(exp.make_env()) as env:
         firsts = [stack(env.observation_space, [env.reset(seed=seed)[0]]) for seed in range(OPENINGS)]
+        name = getattr(env.unwrapped.spec, "id", "")
     with looking(exp.agent, 0):
         tokens = torch.cat([exp.agent.encoder(exp.agent.observations.pack(first)) for first in firsts])
         script, model = exp.agent.for_browser(tokens)
-        data = json.dumps({"model": model, **_keyboard(Controls(exp))}, default=_encoded, allow_nan=False)
+        keyboard = _keyboard(Controls(exp), is_upright="Pong" in name)
+        data = json.dumps({"model": model, **keyboard}, default=_encoded, allow_nan=False)
     template = string.Template((Path(__file__).parent / "page.html").read_text("utf-8"))
     return template.substitute(title=html.escape(str(title)), data=data.replace("<", "\\u003c"), model=script)
 
 
-def _keyboard(controls: Controls) -> dict[str, Any]:
-    """The keys that do something, the action of each set of those by its bits, and a button for each other choice."""
+def _keyboard(controls: Controls, is_upright: bool) -> dict[str, Any]:
+    """The keys that do something, the action of each set of those by its bits, and one button for each move.
+
+    Where two pairs of arrows make the same moves, the buttons are ↑ and ↓ if the player `is_upright`, else ← and →.
+    """
     resting = [control.resting for control in controls]
 
     def action(settings: list[float]) -> dict[str, Any]:
@@ -45,10 +50,14 @@ def _keyboard(controls: Controls) -> dict[str, Any]:
     keys = [key for key in SYMBOLS if controls.pressed([key], resting) != resting]
     reached = [pressed(keys, bits) for bits in range(2 ** len(keys))]
     choices = [[index, *resting[1:]] for index in range(len(controls[0].choices))]
+    choices = [] if all(choice in reached for choice in choices) else choices
+    preferred_last = sorted(keys, key=lambda key: (key in ("ArrowUp", "ArrowDown")) == is_upright)
+    moves = {tuple(controls.pressed([key], resting)): key for key in preferred_last}
+    shown = [key for move, key in moves.items() if list(move) not in choices]
     return {
-        "keys": [{"key": key, "label": SYMBOLS[key]} for key in keys],
+        "keys": [{"key": key, "label": SYMBOLS[key] if key in shown else None} for key in keys],
         "actions": list(map(action, reached)),
-        "choices": [] if all(choice in reached for choice in choices) else list(map(action, choices)),
+        "choices": list(map(action, choices)),
         "help": controls.key_help(),
     }
 
