@@ -1,6 +1,7 @@
 """Environments in workers, in a user's vector environment, and beside the device's update."""
 
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -10,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 from mpe2 import simple_spread_v4
 
@@ -50,11 +51,17 @@ def test_workers_change_nothing_even_when_a_run_moves_to_them_and_back(env, tmp_
 
 @pytest.mark.slow
 def test_a_worker_that_fails_dies_or_hangs_is_reported_and_training_can_go_on(tmp_path):
+    class Odd(Exception):
+        def __init__(self, cannot_be, unpickled):
+            super().__init__("an odd error")
+
     class Faulty(gym.Wrapper):
         def step(self, action):
             fault = (tmp_path / "fault").read_text()
             if fault == "raise":
                 raise KeyError("the pole snapped")
+            if fault == "odd":
+                raise Odd(1, 2)
             if fault == "die":
                 os._exit(7)
             if fault == "hang":
@@ -65,6 +72,7 @@ def test_a_worker_that_fails_dies_or_hangs_is_reported_and_training_can_go_on(tm
 
     faults = [
         ("raise", KeyError, r"(?s)the pole snapped.*In a worker.*in step"),
+        ("odd", RuntimeError, "(?s)In a worker.*an odd error"),
         ("die", RuntimeError, "environment 0 died, with exit code 7"),
         ("hang", TimeoutError, "environment 0 gave no answer for 1 s.*env_timeout"),
     ]
@@ -75,9 +83,29 @@ def test_a_worker_that_fails_dies_or_hangs_is_reported_and_training_can_go_on(tm
                 fail = lambda n=number, fault=fault: exp.steps == 9 * n and (tmp_path / "fault").write_text(fault)  # noqa: E731
                 exp.train(steps=100, progress=False, callback=fail)
             assert wb.Experiment.load(tmp_path / "run", lambda: gym.make("CartPole-v1")).steps == 9 * number
-            assert len(workers()) == (fault == "raise")
+            assert len(workers()) == (fault in ("raise", "odd"))
     helper = int((tmp_path / "helper").read_text())
     assert not psutil.pid_exists(helper) or psutil.Process(helper).status() == "zombie"
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("fault", ["an error", "Ctrl-C"])
+def test_what_gymnasiums_own_workers_lack(fault):
+    """The tests around this one ask the opposite of data/workers.py. If this fails, see what of that can go."""
+    made_here = []
+    vector = AsyncVectorEnv([lambda: made_here.append(1) or gym.make("CartPole-v1")] * 2, context="fork")
+    try:
+        vector.reset()
+        assert len(vector.processes) == vector.num_envs and made_here  # no shared process, and one more environment
+        if fault == "Ctrl-C":
+            psutil.Process(vector.processes[0].pid).send_signal(signal.SIGINT)
+        else:
+            with pytest.raises(AssertionError):
+                vector.step(np.array([9, 0]))
+        vector.processes[0].join(60)
+        assert not vector.processes[0].is_alive()
+    finally:
+        vector.close(terminate=True)
 
 
 SCRIPT = """

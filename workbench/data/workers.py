@@ -1,4 +1,7 @@
-"""A vector environment whose rows are shared among processes. Gymnasium's own needs a process for every row."""
+"""A vector environment whose rows are shared among processes.
+
+Gymnasium's `AsyncVectorEnv` needs a process for every row, and loses it for good at an error or a Ctrl-C.
+"""
 
 import contextlib
 import itertools
