@@ -12,7 +12,11 @@ from workbench.panels.session import Worker
 def test_a_callbacks_error_shows_escaped_until_the_next_callback():
     panel = Panel()
     panel.attempt(int, "<b>")
-    assert "ValueError" in panel.error.value and "&lt;b&gt;" in panel.error.value and "<b>" not in panel.error.value
+    assert (
+        "<summary>invalid literal" in panel.error.value
+        and "&lt;b&gt;" in panel.error.value
+        and "<b>" not in panel.error.value
+    )
     panel.attempt(int, "1")
     assert panel.error.value == ""
     assert "<b>" not in note("<b>").value
@@ -31,7 +35,7 @@ def test_an_interrupted_result_is_hidden_until_the_next_one():
 def test_advice_to_install_a_package_reaches_the_kernels_python():
     panel = Panel()
     panel.show_error(ImportError("Run: pip install crafter, or python -m pip install crafter"))
-    assert "<summary>ImportError: Run: %pip install crafter, or python -m pip install" in panel.error.value
+    assert "<summary>Run: %pip install crafter, or python -m pip install" in panel.error.value
 
 
 def test_a_double_click_on_start_runs_one_thread_and_close_waits_for_it():

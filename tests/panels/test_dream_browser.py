@@ -69,6 +69,15 @@ def test_keyboard_play_branching_latents_and_cells(lab):
     keys.press("p")
     expect(play.get_by_label("Player")).to_have_value("the agent")
 
+    # The game keeps the keyboard after a click on a control. In JupyterLab, `r` would make the cell raw.
+    play.get_by_role("button", name="New game").click()
+    expect(screen).to_be_focused()
+    keys.press("r")
+    play.get_by_label("Speed").click()
+    play.get_by_label("Speed").select_option(label="10 a second")
+    expect(screen).to_be_focused()
+    assert not page.locator(".jp-RawCell").count()
+
     # Running the cell again, in mid-game, leaves one environment and no thread.
     lab.run_cell(PLAY)
     expect(caption).to_contain_text("Step 0 ")

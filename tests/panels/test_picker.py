@@ -1,3 +1,5 @@
+import re
+
 import gymnasium as gym
 import pytest
 from gymnasium.envs.registration import EnvSpec
@@ -44,6 +46,7 @@ def test_errors_show_in_the_panel_and_change_nothing(picker, monkeypatch, typed,
     before = picker.snapshot()
     box(picker).value = typed
     assert message in picker.error.value and "<i>" not in picker.error.value
+    assert not re.search("Error:|--import", picker.error.value.partition("</summary>")[0])
     with pytest.raises((ValueError, RuntimeError)):
         picker.value = typed
     assert (picker.value, box(picker).value, picker.snapshot()) == ("ALE/Pong-v5", "ALE/Pong-v5", before)

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import time
 from pathlib import Path
 
 import gymnasium as gym
@@ -11,7 +12,9 @@ from gymnasium.envs.registration import EnvSpec
 
 import workbench as wb
 from tests.common import TINY, nested_pendulum, same_weights, tiny, trained
+from tests.models import test_tiles
 from tests.panels.widgets import control, text, train_a_little
+from tests.test_from_data import logs, offline
 from workbench import panels, views
 from workbench.panels import session
 
@@ -79,6 +82,15 @@ def test_the_score_is_the_first_curve_or_says_why_there_is_none():
     panel.catch_up()
     titles = re.findall(r"<div>(Score|Relative error|\w+ loss)</div>", text(panel))
     assert titles == ["Score", "Relative error", "Reconstruction loss", "Dynamics loss"] and exp.status() in text(panel)
+    assert re.search("(?s)>Score<.*The agent plays.*<img.*observation\\[0\\]", text(panel))
+    assert text(panel).count("observation[") == 4 and not re.search("Atari|frame|background", text(panel))
+
+
+def test_the_tile_models_panel_leads_with_the_error_of_its_dreams():
+    panel = panels.TrainingPanel(exp := test_tiles.trained())
+    error = exp.metrics["dream_error"].dropna().item()
+    assert error > 0.1 and f"ahead: error {error:.2f}" in panel.stage.view.text[0]
+    assert "Dream error" in text(panel) and "elative error" not in text(panel)
 
 
 def test_a_model_that_cannot_draw_still_trains_and_shows_its_curves_and_advice(monkeypatch):
@@ -236,3 +248,64 @@ def test_the_browser_trains_a_run_further_and_deletes_it_once_that_is_confirmed(
     control(browser, "Delete…").click()
     control(browser, "Delete runs/a for good").click()
     assert browser.table.empty and [path.name for path in Path("runs/a").iterdir()] == ["notes.txt"]
+
+
+def delete(browser, path):
+    control(browser, "Run").label = path
+    control(browser, "Delete…").click()
+    control(browser, f"Delete {path} for good").click()
+
+
+@pytest.mark.parametrize("how", ["in the browser", "with a file of one's own left", "by hand"])
+def test_a_deleted_run_stays_deleted(how):
+    _, panel = on("cartpole")
+    old, browser = train_a_little(panel), panels.RunBrowser()
+    if how == "with a file of one's own left":
+        (old.folder / "notes.txt").touch()
+    if how == "by hand":
+        shutil.rmtree(old.folder)
+    else:
+        delete(browser, *folders())
+        assert "The model is untrained" in text(panel) and not folders()
+    fresh = train_a_little(panel, "Start afresh")
+    assert fresh is not old and panels.saved_runs()["folder"].map(Path.resolve).tolist() == [fresh.folder]
+
+
+def test_training_in_the_browser_goes_on_whatever_else_is_pressed():
+    for name in "ab":
+        trained(folder=f"runs/{name}")
+    browser = panels.RunBrowser()
+    control(browser, "Train further").click()
+    control(browser, "Start training").click()
+    while browser.experiment.updates == 5:
+        time.sleep(0.01)
+    delete(browser, "runs/a")
+    assert folders() == ["runs/b"] and browser.error.value == ""
+    for press in lambda: delete(browser, "runs/b"), control(browser, "Open dream").click:
+        press()
+        assert (
+            "Stop" in browser.error.value
+            and "Training on" in text(browser)
+            and control(browser, "Stop").disabled is False
+        )
+    browser.stop()
+    assert browser.table["updates"].item() == browser.experiment.updates > 5
+
+
+def test_training_further_keeps_the_table_and_the_main_panel_current():
+    _, panel = on("cartpole")
+    exp, browser = train_a_little(panel), panels.RunBrowser(panel)
+    before = exp.steps
+    control(browser, "Train further").click()
+    control(browser, "Start training").click()
+    while browser.experiment.steps == before:
+        time.sleep(0.01)
+    browser.stop()
+    assert browser.table["steps"].item() == panel.experiment.steps > before
+    assert f"Stopped at {browser.experiment.status()}" in text(panel)
+
+
+def test_the_browser_counts_a_run_on_recordings_in_updates():
+    offline(logs(), folder="runs/logs")
+    control(browser := panels.RunBrowser(), "Open dream").click()
+    assert "<td>3 updates</td>" in text(browser) and "at 3 updates" in text(browser) and "0 steps" not in text(browser)

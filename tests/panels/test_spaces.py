@@ -33,6 +33,12 @@ def test_editing_a_leaf_changes_only_its_slice(opened):
     np.testing.assert_array_equal(panel.flat, wb.flatten(panel.space, panel.value))
 
 
+def test_a_float32_shows_as_typed_in_a_float64_vector(opened):
+    panel = opened(SpaceExplorer(Tuple([PAIR, Discrete(3)])))
+    find(panel, widgets.Text)[0].value = "[0.1, 1]"
+    assert panel.flat.dtype == np.float64 and ">0.1</span>" in text(panel) and "0.1000" not in text(panel)
+
+
 @pytest.mark.parametrize(
     ("typed", "message"),
     [

@@ -41,7 +41,7 @@ def test_pick_train_stop_scrub_and_restart(lab):
     for shown in "not DreamerV3's RSSM", "Saved in runs/ALE-Breakout-v5/grid-1", "of small things drawn", "Dreamed":
         expect(training).to_contain_text(shown)
     assert training.locator(".wb-line").count() >= 3  # no game may have ended, to give a score
-    expect(training).to_contain_text("At 1, only the background is learned.")
+    expect(training).to_contain_text("At 1, only the average is learned.")
     training.get_by_label("All metrics").check()
     expect(training).to_contain_text("Policy entropy")
 

@@ -11,8 +11,11 @@ from torch import nn
 
 import workbench as wb
 from tests.common import nested_pendulum, same_weights, tiny, trained
+from tests.models.test_grid import Catch
+from tests.models.test_tiles import SMALL as TILES
 from workbench import views
 from workbench.data.episode import take
+from workbench.views.view import Chart, View
 
 KINDS = ["CartPole-v1", "Pendulum-v1", "ALE/Pong-v5", "Blackjack-v1", nested_pendulum]
 
@@ -278,3 +281,29 @@ def test_mistakes_name_the_fix(tmp_path):
         with pytest.raises(RuntimeError, match=r"reset\(\)"):
             short.step(0)
     assert [episode.terminated for episode in short.episodes] == [False]
+
+
+def test_a_game_begun_before_training_dreams_like_one_begun_after():
+    exp = wb.Experiment(Catch, "tiles", **TILES)
+    with views.Play(exp) as early:
+        exp.train(updates=3, progress=False)
+        with views.Play(exp) as late:
+            for play in early, late:
+                play.step(0)
+            assert np.array_equal(early.view().videos["Dream"], late.view().videos["Dream"])
+
+
+@pytest.mark.parametrize("level", [0, 1, -500])
+def test_a_chart_shows_rounding_noise_as_flat_and_small_real_changes_in_full(level):
+    def share_of_the_axis(real):
+        lines = {"real": real, "predicted": level + wobble}
+        low, high = View(title="", charts=[Chart("", np.arange(9), lines)]).figure().axes[0].get_ylim()
+        return np.ptp(wobble) / (high - low)
+
+    wobble = 1e-5 * (np.arange(9) % 2)
+    assert share_of_the_axis(np.full(9, level)) < 0.01 and share_of_the_axis(level + wobble) > 0.8
+
+
+def test_a_long_title_stays_inside_the_picture():
+    figure = View(title="env = wb.make_env(" + "terminal_on_life_loss=True, " * 9).figure()
+    assert all(text.get_window_extent().x1 < figure.bbox.x1 for text in figure.texts)

@@ -30,6 +30,7 @@ _SWITCH = """<style class="wb-switch">
 .jp-OutputArea-child:has(.wb-panel) + :has(.wb-switch) + .jp-OutputArea-child { display: none; }
 </style>"""
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+_SELF_EXPLAINING = ValueError, TypeError, RuntimeError, ImportError, OSError, MemoryError  # unlike a KeyError
 State = TypeVar("State")
 
 open_panels: list["Panel"] = []
@@ -169,7 +170,8 @@ class Panel:
             result.remove_class("wb-waiting")
 
     def show_error(self, error: Exception | None) -> None:
-        summary = re.sub(r"(?<!-m )(?<!%)\bpip install", "%pip install", f"{type(error).__name__}: {error}")
+        message = str(error) if isinstance(error, _SELF_EXPLAINING) and str(error) else repr(error)
+        summary = re.sub(r"(?<!-m )(?<!%)\bpip install", "%pip install", message)
         details = escape("".join(traceback.format_exception(error)))
         shown = f'<details class="wb-error"><summary>{escape(summary)}</summary><pre>{details}</pre></details>'
         self.error.value = "" if error is None else shown

@@ -126,5 +126,5 @@ def _preview(env_id: str) -> View:
         else:
             facts[f"Step {step}"] = seen[step]
     with np.printoptions(precision=3, suppress=True, threshold=24):
-        text = [textwrap.shorten(f"{label}: {value}", 300, placeholder=" …") for label, value in facts.items()]
+        text = [textwrap.shorten(f"{label}: {value!s}", 300, placeholder=" …") for label, value in facts.items()]
     return View(title=env_id, text=text, videos=videos)

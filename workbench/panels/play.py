@@ -77,7 +77,9 @@ class PlayPanel(Panel):
                 refill(self._inputs, map(_input, self.play.controls))
                 keys = f"{self.play.controls.key_help()} With no key held, the buttons or sliders decide."
                 refill(self._help, [note(keys), note(COMMANDS)])
-                self._draw()
+            if not self._game.running:
+                self.play.catch_up()
+            self._draw()
 
     def _receive(self, _: Screen, message: dict[str, Any], buffers: object) -> None:
         keys, command = set(message["keys"]), message["command"]
@@ -100,6 +102,9 @@ class PlayPanel(Panel):
             self._draw()
 
     def _run(self) -> None:
+        with self.lock:
+            if self.play is not None:
+                self.play.catch_up()
         self._painted, due, stopping = self._sent, time.monotonic(), self._game.stopping
         while self.play and not stopping.wait(max(due - time.monotonic(), 0.002)) and time.monotonic() < due + PATIENCE:
             with self.lock:

@@ -101,6 +101,21 @@ class Session(Worker):
             self.stop()
             self._open(env, preset, afresh)
 
+    def held(self, path: Path) -> Experiment | None:
+        """The experiment that it has open in that folder."""
+        candidates = [self._current, *self.opened.values()]
+        return next((exp for exp in candidates if isinstance(exp, Experiment) and exp.folder == path), None)
+
+    def forget(self, path: Path) -> None:
+        """Let go of a run that has been deleted, so that nothing saves it again."""
+        exp = self.held(path)
+        for key in [key for key, other in self.opened.items() if other is exp]:
+            self.opened.pop(key).close()
+        if not self.running and self.env and exp is self._current:
+            self.open(self.env, self.preset)
+        elif not self.running and (exp is self._current or path in self.copies.values()):
+            self.announce()
+
     def experiments(self) -> dict[str, Experiment]:
         """Those of this environment by preset, with any that is only on the disk so far."""
         for preset in self.presets if self.env else ():
@@ -116,6 +131,7 @@ class Session(Worker):
             self.revision += 1
 
     def _open(self, env: str, preset: str, afresh: bool = False) -> None:
+        failed = self.error is not None
         self.env, self.preset, self.error, self.opening = env, preset, None, True
         try:
             if not preset:
@@ -124,7 +140,7 @@ class Session(Worker):
                 used = [name for other, name in reversed(self.opened) if other == env]
                 self.preset = used[0] if used else max(self.presets, key=lambda name: saved_at(self._latest(name)))
             if (exp := self.opened.get(key := (env, self.preset))) is not None and (afresh or exp.is_behind):
-                if exp.steps and not exp.is_behind:
+                if exp.steps and not exp.is_behind and (failed or saved_at(exp.folder)):  # else it was deleted
                     exp.save()  # in case its last save failed
                 self.opened.pop(key).close()
             exp = self.opened.pop(key) if key in self.opened else self._make(self.preset, afresh)
@@ -206,11 +222,12 @@ def preset_of(index: dict[str, Any]) -> str:
 
 
 def numbered(root: Path, env: str, stem: str, new: bool) -> Path:
-    """`root/env/stem-<number>`, with the highest number so far, or a `new` one."""
+    """`root/env/stem-<number>`, of the run with the highest number so far, or a `new` one."""
     parent, stem = root / folder_name(env), folder_name(stem)
     endings = [path.name.removeprefix(f"{stem}-") for path in parent.glob(f"{stem}-*")]
     highest = max((int(ending) for ending in endings if ending.isdecimal()), default=0)
-    return parent / f"{stem}-{max(1, highest + new)}"
+    is_gone = not any((parent / f"{stem}-{highest}").glob("state-*"))  # a deleted run may leave the user's files
+    return parent / f"{stem}-{highest + (new or is_gone)}"
 
 
 def folder_name(name: str) -> str:

@@ -87,7 +87,9 @@ class PointEditor(Panel):
                 [f"{_name(path)} = {_short(box.value, 50)}, for {_short(repr(leaf), 60)}.", *outside]
             )
         for path, span in [(path, span) for path, span in self._slices.items() if path in self._rows]:
-            numbers = _cells(pick(self.flat, path) if span is None else self.flat[span])
+            flat, dtype = pick(self.flat, path) if span is None else self.flat[span], self._leaves[path].dtype
+            is_float = dtype is not None and dtype.kind == "f"  # in a wider type, its 0.1 would be 0.10000000149
+            numbers = _cells(flat.astype(dtype) if is_float else flat)
             look = f'class="wb-cell" style="background: {self._colours[path]}" title="{escape(brackets(path))}"'
             cells += [f"<span {look}>{escape(number)}</span>" for number in numbers]
             lines[path] += f"  Flat: [{_short(', '.join(numbers))}]"

@@ -25,7 +25,7 @@ function render({ model, el }) {
 
   model.on("change:value", changed);
   changed();
-  if (model.get("receipt") !== undefined) play(model, screen, () => painting);
+  if (model.get("receipt") !== undefined) return play(model, screen, () => painting);
 }
 
 // The kernel waits whenever it is too far ahead of the receipts from here, so that no frames pile up.
@@ -73,6 +73,17 @@ function play(model, screen, painted) {
   });
   screen.addEventListener("click", () => send("start"));
   if (model.get("running")) send("pause"); // the page was reloaded in mid-game
+
+  // A click on one of the panel's controls would take the keyboard, and R or A would then edit the notebook.
+  function keepKeyboard({ type, target, detail }) {
+    if (!screen.closest(".wb-panel")?.contains(target)) return;
+    const isDone = target.closest("select") ? type === "change" : detail && !target.isContentEditable;
+    if (isDone) screen.focus({ preventScroll: true });
+  }
+
+  const events = ["click", "change"];
+  events.forEach((type) => document.addEventListener(type, keepKeyboard));
+  return () => events.forEach((type) => document.removeEventListener(type, keepKeyboard));
 }
 
 export default { render };

@@ -103,17 +103,16 @@ def _chart(chart: Chart, cursor: int | None, width: int) -> str:
 def _plot(chart: Chart, cursor: int | None, right: int) -> str:
     lines = [(thinned(y), colour, 1.6) for y, colour in zip(chart.lines.values(), COLOURS, strict=False)]
     lines = [(thinned(y), lines[-1][1], 0.5) for y in chart.faint] + lines
-    values = np.concatenate([y[np.isfinite(y)] for y, _, _ in lines])
-    if not len(values):
+    if not (limits := chart.limits()):
         return _label(right / 2, _HEIGHT / 2, "middle", "nothing yet")
-    first, flat = chart.x.min() if len(chart.x) > 1 else 0, values.min() == values.max()
+    first = chart.x.min() if len(chart.x) > 1 else 0
     span = first, max(chart.x.max(), first + 1)
-    ticks = MaxNLocator(3).tick_values(values.min() - flat, values.max() + flat)
+    ticks = MaxNLocator(3).tick_values(*limits)
     parts = [_label(_LEFT, 126, "start", f"{first:,.0f}"), _label(right, 126, "end", f"{span[1]:,.0f}")]
     parts.append(_label((_LEFT + right) / 2, 126, "middle", chart.x_label))
     for tick, level in zip(ticks, np.linspace(_BOTTOM, _TOP, len(ticks)), strict=True):
         parts.append(f'<path d="M{_LEFT} {level:.1f}H{right}" stroke="var(--jp-border-color2)"/>')
-        parts.append(_label(_LEFT - 4, level + 4, "end", f"{tick:.4g}"))
+        parts.append(_label(_LEFT - 4, level + 4, "end", f"{tick:.6g}"))
     across = np.interp(thinned(chart.x), span, (_LEFT, right)).tolist()
     for y, colour, thickness in lines:
         down = np.interp(y, (ticks[0], ticks[-1]), (_BOTTOM, _TOP)).tolist()

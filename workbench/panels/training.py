@@ -1,5 +1,6 @@
 """Start and stop training, and watch the curves, the reconstructions and a dream."""
 
+import contextlib
 import dataclasses
 import math
 import weakref
@@ -13,16 +14,17 @@ from workbench import views
 from workbench.checks import Positive, checked
 from workbench.data.episode import Episode
 from workbench.experiment import Experiment, Folder
-from workbench.panels.base import Panel, cell_state, code, menu, note, row, short_path, warnings
+from workbench.panels.base import Panel, cell_state, code, column, menu, note, row, short_path, warnings
 from workbench.panels.picker import EnvironmentPicker
 from workbench.panels.session import RUNS, Session, paced, preset_label
 from workbench.panels.stage import Stage
 from workbench.runs.folder import RunFolder
-from workbench.views.metrics import totals
+from workbench.views.metrics import progress, totals
 from workbench.views.view import MAX_TRACES, View, counted, to_png
 
 PREVIEW_STEPS, PREVIEW_STEPS_PER_SECOND = 100, 4
 DREAM_START, DREAM_STEPS = 30, 16
+MEASURED_STEPS, MEASURED_DREAMS = 10, 8
 MAIN_CURVES = 4
 
 
@@ -57,15 +59,15 @@ class TrainingPanel(Panel):
         self._status, self._facts = widgets.HTML().add_class("wb-status"), widgets.HTML()
         self._where, self._advice, self._dream, self._curves = widgets.HTML(), widgets.HTML(), Stage(), Stage()
         self._all = widgets.Checkbox(description="All metrics", indent=False, layout={"width": "auto"})
-        self._episodes = weakref.WeakKeyDictionary[Experiment, Episode]()
+        self._episodes = weakref.WeakKeyDictionary[Experiment, tuple[Episode, dict[str, Any]]]()
         self._jobs = [paced(self._preview, every=3, share=0.04), paced(self._draw_curves, every=2, share=0.01)]
         self.observe(session, "running", lambda: self.attempt(self._report, snapshot=False))
         run = [self.start_and_stop(session, "Start training", "Stop"), note("for"), self._seconds, note("seconds")]
         choices = [] if isinstance(source, Experiment) else [self._model, self._afresh][: 1 if folder is None else 2]
         export = row(self.export_buttons("training", lambda: (self._view(), None)), self._all)
-        pictures = [self.stage, self._dream, self._curves]
+        self._results = column(self.stage, self._dream, self._curves)
         self.controls.children = [*run, *choices]
-        self.body.children = [self._status, self._where, self._advice, *pictures, export, self._facts]
+        self.body.children = [self._status, self._where, self._advice, self._results, export, self._facts]
 
         self._afresh.on_click(lambda _: self._start_afresh())
         self.on_edit(self._draw_curves, self._all)
@@ -95,7 +97,7 @@ class TrainingPanel(Panel):
             self.session.start()
 
     def catch_up(self) -> None:
-        """Redraw if a cell has trained the experiment."""
+        """Redraw if something else has trained the experiment."""
         self.session.announce(always=False)
 
     def snapshot(self) -> bytes:
@@ -111,6 +113,9 @@ class TrainingPanel(Panel):
         self._model.value = self.session.preset or None
         with self.replacing(self.body):
             self._facts.value = f'<pre class="wb-note">{escape(self.experiment.description())}</pre>'
+            pictures, curves = [self.stage, self._dream], [self._curves]
+            has_images = self.experiment.agent.observations.images
+            self._results.children = pictures + curves if has_images else curves + pictures
             self._preview(may_play=True)
             self._draw_curves()
         self._report()
@@ -121,7 +126,7 @@ class TrainingPanel(Panel):
             for job in self._jobs:
                 job()
             view = self.stage.view
-            self.stage.show(view, int(self.session.elapsed * PREVIEW_STEPS_PER_SECOND) % len(view.steps))
+            self.stage.show(view, view.steps[int(self.session.elapsed * PREVIEW_STEPS_PER_SECOND) % len(view.steps)])
             self._report()
 
     def _report(self) -> None:
@@ -149,21 +154,25 @@ class TrainingPanel(Panel):
         """Images come from one fixed game of random play; vectors, which cost little, from the agent's latest."""
         may_play |= exp.settings.envs > 1  # a lone environment may be a robot, whose episode that would cut short
         if may_play and exp.agent.has("policy") and not exp.agent.observations.images:
-            self._episodes[exp] = exp.example(PREVIEW_STEPS)
+            self._episodes[exp] = _agents_game(exp)
         elif exp not in self._episodes:
-            self._episodes[exp] = exp.example(PREVIEW_STEPS, policy="random")
-        seen = views.reconstruction(exp, episode := self._episodes[exp])
-        measures = {name: x for name in ("relative_error", "small_things") if not math.isnan(x := getattr(seen, name))}
-        if exp.updates and measures and not exp.trainer.has_logged(*measures):
-            exp.trainer.log(measures)
-        text = [f"{seen.title}." if exp.updates else "Before the first update."]
-        text += [f"These are the first {MAX_TRACES} of {len(seen.traces)} values."] * (len(seen.traces) > MAX_TRACES)
-        self.stage.show(dataclasses.replace(seen, text=[" ".join(text)], captions=(), traces=seen.traces[:MAX_TRACES]))
+            self._episodes[exp] = exp.example(PREVIEW_STEPS, policy="random"), {}
+        episode, pictures = self._episodes[exp]
         start = min(DREAM_START, len(episode) // 3)
         dream = views.dream(exp, episode, start, min(DREAM_STEPS, len(episode) - start), futures=1)
+        # The tile model reconstructs by looking patches up, which says nothing of what it has learnt.
+        shown, measures = _dreamed(exp, episode, dream) if exp.settings.model == "tiles" else _seen(exp, episode)
+        measures = {name: x for name, x in measures.items() if not math.isnan(x)}
+        if exp.updates and measures and not exp.trainer.has_logged(*measures):
+            exp.trainer.log(measures)
+        text = [f"{shown.title}." if exp.updates else "Before the first update."]
+        shown = dataclasses.replace(shown, text=text, traces=shown.traces[: 0 if pictures else MAX_TRACES])
+        self.stage.show(dataclasses.replace(shown, videos=pictures | shown.videos))
         videos = {label: video for label, video in dream.videos.items() if not label.endswith("Error")}
-        shown = View(title="A dream", text=[f"{dream.title}."], steps=dream.steps, start=start, videos=videos)
-        self._dream.show(dataclasses.replace(shown, traces=dream.traces[:MAX_TRACES]))
+        text = [f"{dream.title}."]
+        text += [f"These are the first {MAX_TRACES} of {len(dream.traces)} values."] * (len(dream.traces) > MAX_TRACES)
+        strip = View(title="A dream", text=text, steps=dream.steps, start=start, videos=videos)
+        self._dream.show(dataclasses.replace(strip, traces=dream.traces[:MAX_TRACES]))
 
     def _draw_curves(self) -> None:
         exp = self.experiment
@@ -180,6 +189,30 @@ class TrainingPanel(Panel):
         model = f", {preset_label(self.session.preset)}" if self.session.env else ""
         title = f"{self.experiment.title}{model}: {totals(self.experiment)}"
         return dataclasses.replace(self.stage.view, title=title, charts=self._curves.view.charts)
+
+
+def _agents_game(exp: Experiment) -> tuple[Episode, dict[str, Any]]:
+    """With the environment's own picture, if it can draw one. That often needs a package that training does not."""
+    with contextlib.suppress(Exception):
+        watched = views.watch(exp, PREVIEW_STEPS, render=True)
+        return watched.episode, {"The agent plays": watched.videos["Environment"]}
+    return exp.example(PREVIEW_STEPS), {}
+
+
+def _seen(exp: Experiment, episode: Episode) -> tuple[View, dict[str, float]]:
+    seen = views.reconstruction(exp, episode)
+    measures = {"relative_error": seen.relative_error, "small_things": seen.small_things}
+    return dataclasses.replace(seen, captions=()), measures
+
+
+def _dreamed(exp: Experiment, episode: Episode, dream: View) -> tuple[View, dict[str, float]]:
+    steps = min(MEASURED_STEPS, max(1, len(episode) // 2))
+    ahead = views.horizon_error(exp, episode, steps, MEASURED_DREAMS)
+    error, small = float(ahead.error[-1]), float(ahead.small_things[-1])
+    things = "" if math.isnan(small) else f", {small:.0%} of small things in place"
+    title = f"Dreams after {counted(exp.updates, 'update')}, {counted(steps, 'step')} ahead: error {error:.2f}{things}"
+    shown = View(title=title, steps=dream.steps, captions=dream.captions, videos=dream.videos)
+    return shown, {"dream_error": error, "dream_small_things": small}
 
 
 Source = SkipValidation[Experiment | TrainingPanel]
@@ -199,8 +232,7 @@ def _where_saved(path: Any, exp: Experiment, root: Any) -> str:
     if not (index := RunFolder(path).index):
         return f"It will be saved in {code(short_path(path))}."
     size = sum(file.stat().st_size for file in path.iterdir()) / 1e6
-    steps, updates = index["counters"]["steps"], index["counters"]["updates"]
-    progress = counted(updates, "update") if updates and not steps else counted(steps, "step")
-    where = f"{code(short_path(path))}, at {progress} ({size:,.1f} MB)."
+    saved = progress(index["counters"]["steps"], index["counters"]["updates"])
+    where = f"{code(short_path(path))}, at {saved} ({size:,.1f} MB)."
     advice = "To carry on in another kernel, give that to <code>Experiment</code> as its <code>folder</code>."
     return f"Saved in {where}" if exp.folder else f"A copy is saved in {where} {advice}"

@@ -10,17 +10,27 @@ from workbench.runs.tensorboard import axis
 from workbench.views.view import Chart, View, counted
 
 METRICS = {  # column: title, meaning, what healthy looks like
-    "score": ("Score", "A training game's return; in Atari, before clipping.", "rises, once the model is good."),
+    "score": ("Score", "The sum of a training game's rewards.", "rises, once the model is good."),
     "eval/score": ("Evaluation score", "The mean return of fresh games, every eval_every steps.", "follows the score."),
     "val/loss": (
         "Held-out loss",
         "The world model's loss on episodes that it does not train on.",
         "falls. If it rises while the total loss falls, the model is learning the data by heart.",
     ),
+    "dream_error": (
+        "Dream error",
+        "The error ten steps into a dream, over that of the mean observation.",
+        "falls well below 1.",
+    ),
+    "dream_small_things": (
+        "Small things in dreams",
+        "The share of small, moving things in their place after ten steps.",
+        "rises towards 1.",
+    ),
     "relative_error": (
         "Relative error",
-        "Reconstruction error over that of the mean frame.",
-        "falls well below 1. At 1, only the background is learned.",
+        "Reconstruction error over that of the mean observation.",
+        "falls well below 1. At 1, only the average is learned.",
     ),
     "small_things": ("Small things", "The share of small, moving things that are drawn.", "rises towards 1."),
     "loss/obs": ("Reconstruction loss", "How badly the state redraws the observation.", "falls fast, then slowly."),
@@ -48,7 +58,7 @@ METRICS = {  # column: title, meaning, what healthy looks like
     "loss/rew/ahead": (
         "Reward-ahead loss",
         "The reward's error from the state before it.",
-        "falls, unless it is luck.",
+        "falls, unless rewards are random.",
     ),
     "explorer/score": ("Explorers' score", "The return of a game that was played at random.", "stays level."),
     "lapsing/score": ("Score with lapses", "The return of a game in which the agent had lapses.", "follows the score."),
@@ -82,6 +92,11 @@ def curves(exp: Experiment, names: Any = None) -> View:
 
 def totals(exp: Experiment) -> str:
     return f"{counted(exp.steps, 'step')}, {counted(exp.updates, 'update')}"
+
+
+def progress(steps: int, updates: int) -> str:
+    """A run on recordings takes no steps."""
+    return counted(updates, "update") if updates and not steps else counted(steps, "step")
 
 
 def curve(table: pd.DataFrame, name: str) -> Chart:

@@ -23,6 +23,7 @@ from workbench.views.comparing import side_by_side
 from workbench.views.view import Bars, Chart, View, counted
 
 RENDERED = 400  # pixels, to which the longer side of an environment's picture is reduced
+SEEN_AGAIN = 32  # of a game's last steps, by a model that has trained since
 MAX_SHOWN = 200  # steps that `Play.view` can show
 
 
@@ -158,6 +159,7 @@ class Play:
         self._terminated = self.over = False
         self._shown.clear()
         self._see(observation, None, 0.0)
+        self._seen_at = self.experiment.steps, self.experiment.updates
         self.sync()
 
     def step(self, action: Any) -> None:
@@ -165,6 +167,8 @@ class Play:
         self._check_open()
         if self.over:
             raise RuntimeError("This episode is over. Call reset() to begin another.")
+        if len(self._steps) == 1:
+            self.catch_up()
         agent = self.experiment.agent
         vector = inference.planned(agent, stack(agent.actions.space, [action]), 1)[1]
         action = agent.actions.to_env(vector[0].numpy(force=True))
@@ -189,11 +193,24 @@ class Play:
             return model.actions.to_env(policy.sample()[0].numpy(force=True))
 
     def sync(self) -> None:
-        """Bring the dream back to what the model makes of the real game."""
+        """Bring the dream back to what the model, as it is now, makes of the real game."""
+        if self._is_stale:
+            self._seen_at = self.experiment.steps, self.experiment.updates
+            for index, (observation, action, _) in enumerate(self._steps[-SEEN_AGAIN:]):
+                self._observer.observe(observation, action if index else None)
         self._dream, self.ahead = self._observer.state, 0
         if self._shown:
             self._shown.pop()
         self._draw()
+
+    def catch_up(self) -> None:
+        """`sync` if the model has trained since it saw this game, as its state of then may mean nothing to it now."""
+        if self._is_stale:
+            self.sync()
+
+    @property
+    def _is_stale(self) -> bool:
+        return self._seen_at != (self.experiment.steps, self.experiment.updates)
 
     @checked
     def view(self, steps: Count = MAX_SHOWN) -> View:

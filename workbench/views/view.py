@@ -22,6 +22,7 @@ from workbench.views.movies import MOVIES
 
 COLOURS = ("#2f86d6", "#e8821e")  # readable on light and dark backgrounds
 MAX_POINTS, MAX_TRACES = 400, 4
+LEAST_RANGE = 2e-3  # of a chart, as a share of its largest value
 STRIP_OBSERVED, STRIP_DREAMED = 2, 8  # the columns of a film strip
 _WIDTH, _MARGIN, _LINE, _FRAME, _STRIP_FRAME, _CHART_WIDTH, _CHART_HEIGHT = 10.0, 0.15, 0.19, 1.8, 0.86, 2.42, 2.1
 _TEXT: dict[str, Any] = {"fontsize": 9, "parse_math": False}  # names from environments stay text
@@ -35,6 +36,18 @@ class Chart(NamedTuple):
     note: str = ""  # how to read it
     faint: Sequence[np.ndarray] = ()  # more lines like the last, drawn thinly
     start: int | None = None  # where observation ends
+
+    def limits(self) -> tuple[float, float] | None:
+        """Of the y axis, wide enough that rounding noise looks flat. None if there is no value."""
+        lines = [y[np.isfinite(y)] for y in map(thinned, [*self.lines.values(), *self.faint])]
+        if not len(values := np.concatenate(lines)):
+            return None
+        low, high = float(values.min()), float(values.max())
+        size = max(-low, high, 0 if lines[0].any() else 1)  # beside a line of zeros, 1e-5 is noise
+        if len(lines) > 1 and len(set(lines[0])) > 1:  # the real values set the scale, however little they move
+            return low, high
+        margin = max(LEAST_RANGE * size - (high - low), 0) / 2 if low < high else size / 2
+        return low - margin, high + margin
 
 
 class Bars(NamedTuple):
@@ -127,16 +140,18 @@ class _Drawing:
     def __init__(self, view: View, step: int | None) -> None:
         self.view, is_strip = view, step is None and view.start is not None
         text = [wrapped for line in view.text for wrapped in textwrap.wrap(line, 135, subsequent_indent="    ")]
-        charts, top = view.traces[:MAX_TRACES] + view.charts, 0.6 + _LINE * len(text)
+        title = textwrap.wrap(view.title, 105, subsequent_indent="    ") or [""]
+        charts, top = view.traces[:MAX_TRACES] + view.charts, 0.41 + _LINE * len(title + text)
         frames = math.ceil(len(view.videos) / 5) * (_FRAME + 0.3)
         if is_strip and view.videos:
             frames = len(view.videos) * (_STRIP_FRAME + 0.04) + 0.45
         self.charts_top = top + frames
         self.height = self.charts_top + math.ceil((len(charts) + 2 * len(view.bars)) / 4) * _CHART_HEIGHT
         self.figure = Figure((_WIDTH, self.height), dpi=90)
-        self._write(0.25, view.title).set_fontsize(11)
-        for number, line in enumerate(text):
-            self._write(0.48 + _LINE * number, line)
+        for number, line in enumerate(title):
+            self._write(0.25 + _LINE * number, line).set_fontsize(11)
+        for number, line in enumerate(text, len(title)):
+            self._write(0.29 + _LINE * number, line)
         self.caption = self._write(top - 0.12, "")
         self.images = self._strip(top + 0.3) if is_strip else self._frames(top + 0.25)
         self.bars = [self._bars(2 * number, bars) for number, bars in enumerate(view.bars)]
@@ -229,6 +244,9 @@ class _Drawing:
             axes.plot(x, thinned(y), color=colour, label=label, linewidth=1.2, marker="." * (len(y) == 1))
         for y in chart.faint:
             axes.plot(x, thinned(y), color=COLOURS[len(chart.lines) - 1], linewidth=0.8, alpha=0.4)
+        if limits := chart.limits():
+            axes.update_datalim([(x[0], y) for y in limits], updatex=False)
+            axes.ticklabel_format(axis="y", useOffset=False)
         if chart.start is not None:
             axes.axvline(chart.start, color="#777", linestyle="--", linewidth=0.8)
         if len(chart.lines) > 1:
