@@ -1,7 +1,6 @@
 """The methods run, on a short budget. benchmarks/methods.py shows what they reach."""
 
 import re
-from pathlib import Path
 
 import nbclient
 import nbformat
@@ -46,8 +45,7 @@ SHORTER = {
 @pytest.mark.parametrize("name", BUDGETS_AND_CHECKS)
 @pytest.mark.slow
 def test_run_all_on_a_short_budget(name, tmp_path):
-    (tmp_path / "benchmarks").symlink_to(Path(__file__).parents[2] / "benchmarks")
-    copy_notebooks(tmp_path := tmp_path / "notebooks")
+    copy_notebooks(tmp_path)
     notebook, (budget, check) = nbformat.read(tmp_path / f"{name}.ipynb", 4), BUDGETS_AND_CHECKS[name]
     code = [cell for cell in notebook.cells if cell.cell_type == "code"]
     for cell in code:

@@ -35,7 +35,8 @@ def test_run_all(name, tmp_path):
     notebook = nbformat.read(tmp_path / name, 4)
     for cell in notebook.cells:
         cell.source = cell.source.replace("lstm.train(updates=500)", "lstm.train(updates=10)")
-        cell.source = cell.source.replace("UPDATES, REAL_GAME = 50", "UPDATES, REAL_GAME = 1")
+        cell.source = cell.source.replace("UPDATES = 50", "UPDATES = 1")
+        cell.source = cell.source.replace('load("models/pong"', 'load("models/breakout"')  # as its first cell suggests
         cell.source = cell.source.replace("SEED, GAMES = 0, 12", "SEED, GAMES = 0, 4")
     notebook.cells.append(nbformat.v4.new_code_cell(NO_ERRORS + CHECKS.get(name, "")))
     nbclient.execute(notebook, cwd=tmp_path, timeout=600)
@@ -51,6 +52,15 @@ def test_a_saved_notebook_is_small_and_shows_pictures_with_no_kernel(name):
     assert any(pictures) and (FOLDER / name).stat().st_size < 500_000
     assert "widgets" not in notebook.metadata and all(output.output_type != "error" for output in outputs)
     assert not re.search(r"widget-view|model not found|/(home|tmp|Users)/", json.dumps(outputs))
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_a_saved_panel_says_that_it_is_an_example(name):
+    """A page that is reloaded before its first save shows these, while the user's own panels run unseen."""
+    for cell in nbformat.read(FOLDER / name, 4).cells:
+        shown = json.dumps(cell.get("outputs", []))
+        if re.search(r"<\w*(Panel|Picker|Viewer|Browser|Explorer)>", shown):
+            assert "An example" in shown and "Run this cell" in shown
 
 
 def test_every_link_leads_to_a_file_beside_the_copies(tmp_path):

@@ -342,3 +342,12 @@ def test_an_earlier_run_is_reused_only_for_the_cell_that_it_is(tmp_path):
     runs = plan("cartpole", grid, [0, 1], tmp_path, TINY)
     assert [run.folder.exists() for run in runs] == [False] * 3 + [True] + [False] * 4
     assert same_weights(exp, wb.Experiment.load(runs[3].folder))
+
+
+def test_an_interrupt_shows_one_line_in_a_notebook(tmp_path, monkeypatch):
+    monkeypatch.setattr("workbench.studies.cluster.connected", lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt) as caught:
+        wb.sweep("CartPole-v1", steps=10, folder=tmp_path)
+    assert caught.value._render_traceback_() == [
+        f"Interrupted. The runs are saved in {tmp_path}. Run this again to go on."
+    ]
