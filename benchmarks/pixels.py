@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pong
 from PIL import Image
-from workbench.views.measures import share
+from workbench.analysis.measures import share
 
 import workbench as wb
 from workbench import views

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gymnasium.spaces import Box, Discrete
+from workbench.models.presets import GPU_BATCH_FACTOR, WIDE
 
 import workbench
 from workbench import panels, views
 from workbench.models.actions import Actions
 from workbench.models.observations import Observations
 from workbench.models.parts import PARTS
-from workbench.models.presets import GPU_BATCH_FACTOR, WIDE
 from workbench.models.registry import PRESETS, resolve_settings
 from workbench.settings import FIXED, LIMITS, UNSAVED, Settings
 

@@ -6,8 +6,8 @@ import torch
 from gymnasium import spaces
 
 import workbench as wb
-from workbench.models.distributions import symlog
-from workbench.models.heads import TwoHotHead
+from workbench.models.nn.distributions import symlog
+from workbench.models.nn.heads import TwoHotHead
 
 TINY = dict(size="nano", batch_size=2, batch_length=4, prefill=16, train_ratio=4, horizon=3, envs=1, device="cpu")
 

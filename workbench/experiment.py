@@ -21,11 +21,12 @@ from workbench.data.replay import GIB
 from workbench.data.vectors import open_vector
 from workbench.envs.recordings import RECORDINGS
 from workbench.envs.source import Env, EnvSource, Visit
+from workbench.files import write_file
 from workbench.models.actions import Actions
-from workbench.models.base import State
 from workbench.models.observations import Observations
 from workbench.models.parts import PARTS
-from workbench.models.registry import build_model, resolve_settings, split_keywords
+from workbench.models.registry import FIELDS, build_model, preset_for, resolve_settings, split_keywords
+from workbench.models.sequences import State
 from workbench.runs import identity, transfer
 from workbench.runs.folder import INDEX, RunFolder
 from workbench.runs.run import Run
@@ -50,7 +51,8 @@ class Experiment(ReadOnlyModel):
     Args:
         env: An environment's name, or a function that makes a new environment at each call: Gymnasium's, a
             `VectorEnv`, or a PettingZoo parallel one (docs/teams.md).
-        preset: "quick", "paper", "atari100k" or "dmc_proprio", which are DreamerV3, or "grid" or "tiles" for images.
+        preset: "paper" is DreamerV3 as published, and so are "atari100k", "dmc_proprio", "dmc_vision" and "crafter".
+            "quick" is our faster form of it. "grid" and "tiles" are other models, for images.
         seed: Decides the first weights, the sampling and the environments' episodes.
         folder: Where the run is saved. If it holds this run already, the experiment carries on with it.
         env_options: For `make_env`, where `env` is a name.
@@ -73,6 +75,7 @@ class Experiment(ReadOnlyModel):
         **settings: Any,
     ) -> None:
         keywords = {"seed": seed, **settings}
+        preset = preset_for(preset, keywords)
         resolve_settings(preset, keywords)  # refuses bad settings before an environment is made
         given, parts = split_keywords(keywords)
         saved = None if folder is None else RunFolder(folder)
@@ -81,7 +84,7 @@ class Experiment(ReadOnlyModel):
         source.options = identity.options_to_resume(index, source.name, source.options)
         with self._opening(source):
             fresh = identity.settings_for(source.open(1)[0], preset, keywords)
-            self._build(identity.settings_to_resume(index, preset, given, fresh), parts)
+            self._build(identity.settings_to_resume(index, preset, keywords, fresh), parts)
             if saved:
                 self._run.take_over(saved)
                 if source.name is None and self.trainer.collector.task_has_changed(source.opens_only_once):
@@ -111,13 +114,13 @@ class Experiment(ReadOnlyModel):
         if refused := keywords.keys() & {"env", "env_options", "pixels", "eval_every", "env_workers"}:
             raise ValueError(f"{', '.join(refused)} needs a simulator. Leave it out.")
         options, (training, held_out) = offline.describe(episodes), offline.split(episodes, validation)
-        fitting = offline.settings_for(training, options, preset, keywords.get("key_kinds"))
+        fitting = offline.settings_for(training, options)
         self = cls(RECORDINGS, preset, env_options=options | {"validation": validation}, **fitting | keywords)
         if not self.trainer.replay.added.any():
             for episode in held_out:  # so that a fault in one shows now
                 recorded.checked_steps(self._model, episode)
-            self._run.validation = held_out
             self.add_episodes(training)
+            self._run.validation = held_out
             self._finish_opening(self._tensorboard)
         return self
 
@@ -159,7 +162,7 @@ class Experiment(ReadOnlyModel):
     @contextlib.contextmanager
     def _opening(self, source: EnvSource) -> Iterator[None]:
         self._source, self._closing, self._is_snapshot = source, contextlib.ExitStack(), False
-        self._turns, self._advised = loop.Turns(), set[str]()
+        self._lock, self._advised = loop.ExperimentLock(), set[str]()
         self._closing.callback(source.close)
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.close)
@@ -177,7 +180,7 @@ class Experiment(ReadOnlyModel):
         self.trainer = Trainer(model, vector, len(game.names), game.statistics.get())
         env = {"name": source.name, "options": source.options}
         self._run = Run(self.trainer, env, identity.describe_spaces(model, game))
-        super().__init__(model, game, functools.partial(_visit, source, self.trainer, self._turns))
+        super().__init__(model, game, functools.partial(_visit, source, self.trainer, self._lock))
 
     # What there is so far.
 
@@ -263,7 +266,7 @@ class Experiment(ReadOnlyModel):
 
     def rendering_env(self) -> Any:
         """Like `make_env`, in the render mode "rgb_array" if the environment is given by name."""
-        visit = _visit(self._source.rendering(), self.trainer, self._turns)
+        visit = _visit(self._source.rendering(), self.trainer, self._lock)
         return policies.Seat(visit, self._name(None), self._player(random=False))
 
     def _usual_length(self) -> int | None:
@@ -282,9 +285,11 @@ class Experiment(ReadOnlyModel):
             with inference.looking(self._model, seed) as model:
                 return inference.observe(model, episode, len(episode)).states
 
-        listed, length = episodes if isinstance(episodes, Iterable) else [episodes], self.settings.batch_length
-        with self._turns.changing():  # an untrained model's states are of no use, and updates write them anyway
-            return recorded.add_episodes(self.trainer.replay, listed, length, states if self.updates else None)
+        listed, replay = episodes if isinstance(episodes, Iterable) else [episodes], self.trainer.replay
+        with self._lock.changing():  # an untrained model's states are of no use, and updates write them anyway
+            return recorded.add_episodes(
+                replay, listed, states if self.updates else None, self.validation, grows=not self.has_simulator
+            )
 
     @checked
     def train(
@@ -305,7 +310,7 @@ class Experiment(ReadOnlyModel):
         """
         if self._is_snapshot:
             raise RuntimeError("A snapshot is only to look at. To train from it, save(folder) and pass that as init=.")
-        if self._turns.closed:
+        if self._lock.closed:
             raise RuntimeError("This experiment is closed. Make a new one, or load it from its folder.")
         if not (collect := collect and self.has_simulator) and steps is not None:
             raise ValueError(
@@ -314,9 +319,9 @@ class Experiment(ReadOnlyModel):
         if not collect and not self.trainer.replay.can_sample(length := self.settings.batch_length):
             raise ValueError(f"Replay holds no sequence of batch_length={length} steps. Call add_episodes() for more.")
         budget = loop.Budget(self.trainer, seconds=seconds, steps=steps, updates=updates)
-        with self._turns.training(self.trainer), self._board() as write, self._run.training(self.stop):
+        with self._lock.training(self.trainer), self._board() as write, self._run.training(self.stop):
             saved = time.monotonic()
-            for _ in loop.turns(budget, self._turns.stopping, progress):
+            for _ in loop.turns(budget, self._lock.stopping, progress):
                 self._source.borrower = None
                 before = self.steps, self.updates
                 self.trainer.advance(collect)
@@ -361,7 +366,7 @@ class Experiment(ReadOnlyModel):
 
     def stop(self, wait: bool = True) -> None:
         """End a `train` that runs in another thread, and `wait` until it has saved. Safe to call at any time."""
-        self._turns.stop(wait)
+        self._lock.stop(wait)
 
     # Keeping.
 
@@ -390,7 +395,7 @@ class Experiment(ReadOnlyModel):
 
         A `compact` copy also leaves out the optimiser's state, and rounds the weights to float16.
         """
-        with self._turns.changing():
+        with self._lock.changing():
             target = None if folder is None else RunFolder(folder)
             self._run.save(target, replay and not compact and not self._is_snapshot, compact)
 
@@ -399,15 +404,13 @@ class Experiment(ReadOnlyModel):
         check_names("file ending", [kind := (path := Path(path).expanduser()).suffix.lower()], (".html", ".onnx"))
         title = f"A dream of {self.title.removeprefix('Experiment on ')}" if title is None else title
         data = page.page(self, title).encode() if kind == ".html" else onnx_policy(self._model, greedy)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(data)
-        return path
+        return write_file(path, data)
 
     def close(self) -> None:
         """Stop training and close the environments. The model can still be looked at and saved."""
         if not self._is_snapshot:  # which shares them with its experiment
             self.stop()
-            self._turns.closed = True
+            self._lock.closed = True
             self._closing.close()
 
     def __enter__(self) -> Self:
@@ -417,11 +420,11 @@ class Experiment(ReadOnlyModel):
         self.close()
 
 
-def _visit(source: EnvSource, trainer: Trainer, turns: loop.Turns) -> Visit:
+def _visit(source: EnvSource, trainer: Trainer, lock: loop.ExperimentLock) -> Visit:
     """Not a method: that would be a reference cycle, and a dropped experiment would keep its memory for long."""
 
     def interrupt_training() -> None:
-        with turns.changing("The environment can be opened only once, and is in use. "):
+        with lock.changing("The environment can be opened only once, and is in use. "):
             trainer.collector.start_afresh()
 
     return source.visit(lambda: trainer.collector.statistics[0] if trainer.steps else {}, interrupt_training)
@@ -435,7 +438,7 @@ class _FromThePreset:
 def _spell_out_keywords(constructor: Any) -> str:
     """Name each setting and part in the signature, for Tab. Gives their meanings, for Shift+Tab."""
     parameters = inspect.signature(constructor).parameters
-    meanings = {name: field.description for name, field in Settings.model_fields.items() if name not in parameters}
+    meanings = {name: field.description for name, field in FIELDS.items() if name not in parameters}
     defaults = dict.fromkeys(PARTS) | dict.fromkeys(meanings, _FromThePreset())
     named = [p.replace(annotation=p.empty) for p in parameters.values() if p.kind is not p.VAR_KEYWORD]
     named += [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=x) for name, x in defaults.items()]

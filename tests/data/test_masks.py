@@ -14,7 +14,7 @@ from tests.common import same_weights, tiny, trained
 from workbench import views
 from workbench.data.masks import legal_actions
 from workbench.models.actions import Actions
-from workbench.models.distributions import Categorical, Joint
+from workbench.models.nn.distributions import Categorical, Joint
 from workbench.models.rng import Rng
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from workbench.models.distributions import LatentProbs, TwoHot, sample_latent, sample_normal, two_hot_bins
+from workbench.models.nn.distributions import LatentProbs, TwoHot, sample_latent, sample_normal, two_hot_bins
 from workbench.models.rng import Rng
 
 BINS = two_hot_bins(255)

@@ -1,10 +1,10 @@
 import pytest
 import torch
 from torch import nn
+from workbench.models.returns import lambda_return, percentiles
 
 import workbench as wb
 from tests.common import nested_pendulum, same_weights, tiny, trained
-from workbench.models.returns import lambda_return, percentiles
 from workbench.runs.folder import RunFolder
 
 

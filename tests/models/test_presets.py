@@ -4,10 +4,10 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from workbench.models.presets import PRESETS
 
 import workbench as wb
 from tests.common import tiny
-from workbench.models.presets import PRESETS
 from workbench.settings import WIDTHS
 from workbench.studies.grid import plan
 

@@ -13,8 +13,8 @@ import workbench as wb
 from tests.common import nested_pendulum, same_weights
 from tests.models.test_grid import Catch, Fork
 from workbench import views
-from workbench.models.base import each
 from workbench.models.observations import ImageKey, Packed
+from workbench.models.sequences import each
 from workbench.models.tiles.dictionary import Dictionary
 from workbench.models.tiles.losses import WINDOW, past_of
 from workbench.models.tiles.world import draw_entry

@@ -17,11 +17,10 @@ PINNED = Path(__file__).parents[1] / "fixtures" / "pinned"
 def test_the_next_update_reconstruction_and_dream_stay_the_same(name, tmp_path):
     expected = json.loads((PINNED / f"{name}.json").read_text())
     found = what_comes_next(start(name, shutil.copytree(PINNED / name, tmp_path / name)))
-    if (
-        "move/value_spreads" in found.keys() - expected.keys()
-    ):  # format 2 kept them in the return range, which `tries` does not use
+    if "move/value_spreads" in found.keys() - expected.keys():  # format 2 kept them in the return range
         assert found.pop("move/return_range") == [0, 0, 0]
         found["move/return_range"] = found.pop("move/value_spreads")
+    assert found.pop("move/advantage_moments", [0, 0, 0]) == [0, 0, 0]  # newer than these runs, and unused in them
     assert found.keys() == expected.keys()
     for key, values in expected.items():
         whole_pixels = key.endswith("/image")

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from workbench.views.measures import relative_error
 
 import workbench as wb
+from workbench.analysis.measures import relative_error
 from tests.common import same_weights, tiny, trained
-from workbench.models.scaling import Scale
+from workbench.models.nn.scaling import Scale
 
 ANY = spaces.Box(-np.inf, np.inf, (1,), np.float64)
 PICTURE = spaces.Box(0, 255, (16, 16, 3), np.uint8)

@@ -14,10 +14,10 @@ import workbench as wb
 from tests.common import nested_pendulum, tiny, trained, without_far_bins
 from workbench.models import distributions, rng
 from workbench.models.actions import Actions
-from workbench.models.base import Batch, each
 from workbench.models.observations import Observations, Packed
 from workbench.models.registry import resolve_settings
 from workbench.models.rng import Rng
+from workbench.models.sequences import Batch, each
 from workbench.training.devices import autocast
 from workbench.training.graphs import HostWatch, in_live_graph, leaves, replaced_buffers, with_tensors
 from workbench.training.learner import Learner, compute_gradients, trainable

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from workbench.models.units import measure
 
 import workbench as wb
 from benchmarks import battery
 from tests.common import same_weights, tiny, trained
 from workbench.models.rng import Rng
 from workbench.models.rssm import LinkedPrior
-from workbench.models.units import measure
 from workbench.settings import Settings
 
 

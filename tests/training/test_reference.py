@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from workbench.models.agent import Agent
 
 from workbench.models import distributions
 from workbench.models.actions import Actions
-from workbench.models.agent import Agent
-from workbench.models.base import Batch, Rate
+from workbench.models.base import Rate
 from workbench.models.observations import Observations
+from workbench.models.sequences import Batch
 from workbench.settings import Settings
 from workbench.training.learner import Learner, compute_gradients, trainable
 from workbench.training.optimizer import Optimizer

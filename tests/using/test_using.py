@@ -215,7 +215,7 @@ def test_a_mask_from_a_method_is_obeyed(vector):
         return gym.wrappers.RecordEpisodeStatistics(OnlyLeft(gym.make("CartPole-v1")))
 
     exp = trained((lambda: gym.vector.SyncVectorEnv([one] * 4)) if vector else one, envs=4)
-    assert exp.agent.has_masks and len(exp.evaluate(2)) == 2
+    assert exp.agent.has("predict_legal") and len(exp.evaluate(2)) == 2
 
 
 @pytest.mark.parametrize("wrapper", [gym.wrappers.vector.NumpyToTorch, gym.wrappers.vector.DictInfoToList])

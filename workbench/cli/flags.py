@@ -16,8 +16,7 @@ from tyro.constructors import PrimitiveConstructorSpec
 
 from workbench.envs import AtariWrapper, resolve_name
 from workbench.envs.names import is_atari
-from workbench.models.registry import PRESETS
-from workbench.settings import Settings
+from workbench.models.registry import FIELDS, PRESETS
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
@@ -53,7 +52,7 @@ Pairs = Annotated[UseAppendAction[tuple[tuple[str, ...], ...]], arg(metavar="NAM
 
 
 def _setting_flag(name: str) -> Any:
-    field = Settings.model_fields[name]
+    field = FIELDS[name]
     meaning = arg(help=field.description, help_behavior_hint="")
     if name in _DICTS:
         return typing.Required[Annotated[Pairs, meaning]]  # tyro cannot leave out a repeatable flag: it gives ()
@@ -61,8 +60,8 @@ def _setting_flag(name: str) -> Any:
 
 
 # Given `Settings` itself, tyro would fill in the paper's defaults over the preset's. It leaves out a TypedDict's keys.
-_DICTS = [name for name, default in Settings() if isinstance(default, dict)]
-_FLAGS = {name: _setting_flag(name) for name in Settings.model_fields}
+_DICTS = [name for name, field in FIELDS.items() if isinstance(field.default, dict)]
+_FLAGS = {name: _setting_flag(name) for name in FIELDS}
 SettingFlags = typing.TypedDict("SettingFlags", _FLAGS, total=False)  # type: ignore[misc]  # noqa: UP013
 SettingFlags.__doc__ = "Each replaces the preset's value, or the saved run's."
 

@@ -12,11 +12,13 @@ from gymnasium.vector import VectorEnv
 from workbench.data.replay import Replay
 from workbench.data.vectors import PackedVector, Record, Report
 from workbench.envs.wrappers import Values
-from workbench.models.base import each
 from workbench.models.nested import prefixed, under
+from workbench.models.sequences import each
 
 LONGEST_GAME = 27_000  # steps that a resumed run plays again, which is a whole game of Atari
-OPENING_STEPS, OPENING_TRIES = 200, 3  # of each environment's first game, by which a changed task is told
+TRIES = 3  # in which a saved game must go another way, and the same each time, for the task to count as changed
+
+Game = tuple[Record, list[np.ndarray]]  # how it began and where it got to, and its actions
 
 
 class Collector:
@@ -34,7 +36,11 @@ class Collector:
         self.state = each(model.first_state(replay.streams), torch.Tensor.detach)
         self.actions = torch.zeros(replay.streams, model.actions.width)
         self.statistics = [statistics] * self.count  # of each environment's wrappers
-        self.openings: list[tuple[Record, list[np.ndarray]]] = [(Record(), [])] * self.count
+        self.openings: list[Game] = [(Record(), []) for _ in range(self.count)]  # each environment's first game
+        self.best: list[Game] = [(Record(), [])] * self.count  # and its best, which meets what random play does not
+        self.best_scores: list[float | None] = [None] * self.count
+        kinds = [play.name for play in model.settings.random_play(self.players)]
+        self._kinds = [""] * (replay.streams - len(kinds)) + kinds  # under which each player's games are logged
         self._acting = np.zeros((self.count, self.players), bool)
         self.start_afresh()
 
@@ -53,14 +59,12 @@ class Collector:
         if len(self.histories[row]) <= LONGEST_GAME:
             self.histories[row].append(self._actions()[row].copy())
         self._enter(row, steps, reports[row])
-        self._extend_opening(row)
+        self._remember_game(row, game := reports[row].metrics)
         acted = int((steps["present"][row] & ~steps["is_first"][row]).sum())
         self.steps, self.turn = self.steps + bool(acted), (row + 1) % self.count
         if not self.turn:
             self.chosen, self._results = False, None
-        game, settings = reports[row].metrics, self.replay.model.settings
-        if game and row >= self.count - settings.explorers - settings.lapsing:
-            kind = "explorer" if row >= self.count - settings.explorers else "lapsing"
+        if game and (kind := self._kinds[row * self.players]):
             game = {f"{kind}/{name}": game[name] for name in ("score", "length")}
         return acted, game
 
@@ -81,29 +85,39 @@ class Collector:
                 self._results = self._results or self._step()
 
     def task_has_changed(self, opens_only_once: Callable[[], bool]) -> bool:
-        """Catch up with a loaded run now. If that fails, do its first games go another way, and the same each time?
+        """Whether the saved games of a loaded run now go another way, and the same each time.
 
-        Those began from a seed, so even an environment with randomness of its own may repeat them. One that never
-        repeats a game, or is a robot or a user's vector, counts as unchanged.
+        The first ones began from a seed, so even an environment with randomness of its own may repeat them. The best
+        ones count only if a later game does repeat. An environment that never repeats a game, or is a robot or a
+        user's vector, counts as unchanged.
         """
         if isinstance(self.vector, PackedVector) or not all(actions for _, actions in self.openings):
             return False
         if opens_only_once() or self.records[0].seed is None:
             return False
-        self._started = self._repeat_games()
-        if self._started:
-            return False
-        self._results, tries = None, set()
-        for _ in range(OPENING_TRIES):
-            tries.add(tuple(report.record.checksum for report in self._reset(options={"games": self.openings})[1]))
-            if len(tries) > 1 or tries == {tuple(record.checksum for record, _ in self.openings)}:
-                return False
-        return True
+        if self._goes_another_way(self.openings):
+            return True
+        under_way = list(zip(self.records, self.histories, strict=True))
+        ends = zip(under_way, self._ends(under_way), strict=True)
+        repeats = any(old.random and actions and (old.checksum, old.in_episode) == end for (old, actions), end in ends)
+        best = [game if game[1] else first for game, first in zip(self.best, self.openings, strict=True)]
+        return repeats and self._goes_another_way(best)
+
+    def _goes_another_way(self, games: list[Game]) -> bool:
+        ends = self._ends(games)
+        differs = ends != [(record.checksum, record.in_episode) for record, _ in games]
+        return differs and all(self._ends(games) == ends for _ in range(TRIES - 1))
+
+    def _ends(self, games: list[Game]) -> list[tuple[int, bool]]:
+        return [
+            (report.record.checksum, report.record.in_episode) for report in self._reset(options={"games": games})[1]
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         state = {"turn": self.turn, "chosen": self.chosen, "actions": self.actions} | prefixed("state", self.state)
         state |= _games_state(list(zip(self.records, self.histories, strict=True)))
-        return state | prefixed("openings", _games_state(self.openings))
+        state |= prefixed("openings", _games_state(self.openings)) | prefixed("best", _games_state(self.best))
+        return state | {"best_scores": self.best_scores}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The environments catch up when they are first stepped."""
@@ -114,8 +128,10 @@ class Collector:
         self.turn, self.chosen, self.actions = state["turn"], state["chosen"], state["actions"]
         self.records, self.histories = map(list, zip(*self._games_of(state), strict=True))
         self.openings = self._games_of(under("openings", state)) or self.openings
+        self.best = self._games_of(under("best", state)) or self.best
+        self.best_scores = list(state.get("best_scores", self.best_scores))
 
-    def _games_of(self, state: Mapping[str, Any]) -> list[tuple[Record, list[np.ndarray]]]:
+    def _games_of(self, state: Mapping[str, Any]) -> list[Game]:
         return [
             (
                 Record(statistics=arrays(under(f"statistics/{row}", state)), **game),
@@ -124,11 +140,16 @@ class Collector:
             for row, game in enumerate(state.get("games", ()))
         ]
 
-    def _extend_opening(self, row: int) -> None:
+    def _remember_game(self, row: int, metrics: dict[str, float] | None) -> None:
         (opening, actions), record, history = self.openings[row], self.records[row], self.histories[row]
+        if len(history) > LONGEST_GAME:
+            return
         goes_on = opening.in_episode and opening.seed == record.seed
-        if (goes_on or self.steps < self.count) and len(actions) + 1 == len(history) <= OPENING_STEPS:
-            self.openings[row] = record, list(history)
+        if (goes_on or self.steps < self.count) and len(actions) + 1 == len(history):
+            actions.append(history[-1])
+            self.openings[row] = record, actions
+        if metrics and ((best := self.best_scores[row]) is None or metrics["score"] > best):
+            self.best[row], self.best_scores[row] = (record, history), metrics["score"]
 
     @contextlib.contextmanager
     def _afresh_on_error(self) -> Iterator[None]:
@@ -212,7 +233,7 @@ class Collector:
         return all((old.checksum, old.in_episode) == (new.checksum, new.in_episode) for old, new in pairs)
 
 
-def _games_state(games: list[tuple[Record, list[np.ndarray]]]) -> dict[str, Any]:
+def _games_state(games: list[Game]) -> dict[str, Any]:
     state: dict[str, Any] = {"games": []}
     for row, (record, actions) in enumerate(games):
         state["games"].append({name: x for name, x in record._asdict().items() if name != "statistics"})

@@ -13,8 +13,6 @@ import optree
 from workbench.data.episode import Episode, check_time_steps
 from workbench.envs.recordings import Classes, space_of
 from workbench.models import nested
-from workbench.models.observations import Observations
-from workbench.models.presets import PRECISE
 
 MOST_CLASSES = 1024  # whole numbers that a key may span, to count as discrete
 
@@ -51,13 +49,12 @@ def split(episodes: Sequence[Episode], share: float) -> tuple[list[Episode], lis
     return [x for x, one in pairs if one not in held], [x for x, one in pairs if one in held]
 
 
-def settings_for(episodes: Sequence[Episode], spaces: Mapping[str, Any], preset: str, kinds: Any) -> dict[str, Any]:
+def settings_for(episodes: Sequence[Episode], spaces: Mapping[str, Any]) -> dict[str, Any]:
     """What takes the place of the preset's values, to train on these `episodes`."""
     steps, paid = sum(len(episode) + 1 for episode in episodes), not np.isnan(episodes[0].rewards).all()
     settings: dict[str, Any] = dict(envs=1, explorer_share=0, replay_size=steps + max(steps // 4, 10_000))
     settings |= dict(learn_rewards=paid, learn_agent=paid and getattr(space_of(spaces["actions"]), "n", 0) != 1)
-    is_precise = preset == "quick" and not Observations(space_of(spaces["observations"]), kinds).images
-    return settings | (PRECISE if is_precise else {})
+    return settings
 
 
 def to_arrays(episodes: Sequence[Episode], observations: gym.Space, actions: gym.Space) -> dict[str, np.ndarray]:

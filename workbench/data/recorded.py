@@ -2,7 +2,7 @@
 
 import hashlib
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -11,53 +11,81 @@ import optree
 
 from workbench.data import masks
 from workbench.data.episode import Episode, take
+from workbench.data.overlaps import Overlaps
 from workbench.data.replay import Replay
 from workbench.models import nested
 from workbench.models.actions import Actions
-from workbench.models.base import Model, State
+from workbench.models.base import Model
+from workbench.models.sequences import State
 
 Steps = dict[str, np.ndarray]  # fields of replay, time first
 
 
 def add_episodes(
-    replay: Replay, episodes: Iterable[Episode], length: int, states: Callable[[Episode, int], State] | None
+    replay: Replay,
+    episodes: Iterable[Episode],
+    states: Callable[[Episode, int], State] | None,
+    held_out: Sequence[Episode],
+    grows: bool,
 ) -> int:
     """Gives the number of actions added. An episode that replay still holds from an earlier call is skipped.
 
-    `length` is that of a batch's sequences, and `states(episode, seed)` gives the states to store with an episode.
+    `states(episode, seed)` gives the states to store with an episode. What is `held_out` stays out. No episode of an
+    earlier call has to make room: replay `grows`, or else these are refused.
     """
     load, planned, sizes, skipped = np.zeros_like(replay.added), [], [], 0
-    for number, episode in enumerate(episodes):
-        if not isinstance(episode, Episode):
-            raise TypeError(f"Episode {number} is a {type(episode).__name__}, not an Episode. Nothing was added.")
-        try:
-            steps = checked_steps(replay.model, episode)
-        except ValueError as error:
-            raise ValueError(f"Episode {number}: {str(error).rstrip('.')}. Nothing was added.") from None
+    grows &= replay.streams == 1 or not replay.oldest.any()  # or a longer ring would reach back to steps that are gone
+    for number, (episode, steps) in enumerate(_to_train_on(replay.model, episodes, held_out)):
         if replay.holds(digest := _digest(steps)):
             skipped += 1
             continue
         steps |= _masks(replay.model, episode)
         sizes.append(len(episode) + 1)
-        load[stream := _stream_for(replay, load, sizes[-1], length)] += sizes[-1]
-        if load.max() < replay.capacity:  # past that, the rest is only counted
+        load[stream := _stream_for(replay, load, sizes[-1], replay.model.settings.batch_length)] += sizes[-1]
+        if grows or load.max() < replay.capacity:  # past that, the rest is only counted
             if states is not None:
                 steps |= replay.state_fields(states(episode, number), axes=1)
             planned.append((stream, steps, digest))
-    if not sizes and not skipped:
-        raise ValueError("There are no episodes to add.")
-    if load.max() >= replay.capacity:
-        raise ValueError(
-            f"These {len(sizes):,} episodes take {sum(sizes):,} steps, and do not fit in replay's {len(load)} × "
-            f"{replay.capacity:,}. Nothing was added. Add fewer, or start an experiment with "
-            f"replay_size={sum(sizes) + len(load) * (max(sizes) + 2):_}."
-        )
+    kept = replay.added.copy()  # the first step of each stream that has to stay
+    for digest, (stream, first) in replay.recorded.items():
+        kept[stream] = min(kept[stream], first) if replay.holds(digest) else kept[stream]
+    if (need := int((replay.added + load - kept).max()) + 1) > replay.capacity and sizes:
+        if not grows:
+            raise ValueError(
+                f"These {len(sizes):,} episodes take {sum(sizes):,} steps, and do not fit in replay's {len(load)} × "
+                f"{replay.capacity:,} beside any given before. Nothing was added. Add fewer, or start an experiment "
+                f"with replay_size={(replay.added - kept).sum() + sum(sizes) + len(load) * (max(sizes) + 2):_}."
+            )
+        replay.grow(need if replay.oldest.any() else need + need // 4)
     if skipped:
         warnings.warn(f"{skipped:,} episodes are in replay already, and are not added again.", stacklevel=3)
     if lost := (np.maximum(replay.added + load - replay.capacity, 0) - replay.oldest).sum():
         warnings.warn(f"Replay is full, so these episodes replace {lost:,} of its oldest steps.", stacklevel=3)
     replay.insert(planned)
     return sum(sizes) - len(sizes)
+
+
+def _to_train_on(
+    model: Model, episodes: Iterable[Episode], held_out: Sequence[Episode]
+) -> Iterator[tuple[Episode, Steps]]:
+    """The episodes, or the pieces of them that are not `held_out`, each with its steps."""
+    overlaps, number, cut = Overlaps([checked_steps(model, episode) for episode in held_out]), -1, 0
+    for number, episode in enumerate(episodes):
+        if not isinstance(episode, Episode):
+            raise TypeError(f"Episode {number} is a {type(episode).__name__}, not an Episode. Nothing was added.")
+        try:
+            steps = checked_steps(model, episode)
+        except ValueError as error:
+            raise ValueError(f"Episode {number}: {str(error).rstrip('.')}. Nothing was added.") from None
+        if (pieces := overlaps.pieces_outside(steps)) == [(0, len(episode))]:
+            yield episode, steps
+            continue
+        cut += 1
+        yield from ((piece := episode.part(*ends), checked_steps(model, piece)) for ends in pieces)
+    if number < 0:
+        raise ValueError("There are no episodes to add.")
+    if cut:
+        warnings.warn(f"{cut:,} episodes hold steps that are held out, and those steps stay out.", stacklevel=4)
 
 
 def _stream_for(replay: Replay, load: np.ndarray, size: int, length: int) -> int:

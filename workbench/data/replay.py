@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,15 +11,14 @@ from torch import Tensor
 
 from workbench.checks import check_memory
 from workbench.models.actions import Actions
-from workbench.models.base import Batch, Model, State, each
+from workbench.models.base import Model
 from workbench.models.observations import Observations, Packed
+from workbench.models.sequences import Batch, State, each
 
 GIB = 2**30
 DEFAULT_BYTES, DEFAULT_STEPS = 4 * GIB, 5_000_000  # without `replay_size`, whichever is reached first
-RECENT_STEPS = 2**15  # in which `ending_share` looks for terminal steps
-CANDIDATES = 16  # for each step that is drawn by priority
+RECENT_STEPS = 2**15  # in all streams together
 
-Ratio = Callable[[np.ndarray, np.ndarray], np.ndarray]
 Slots = tuple[Any, Any]  # an index into the arrays: (streams, positions)
 
 
@@ -27,6 +26,7 @@ class Drawn(NamedTuple):
     batch: Batch
     slots: Slots
     clock: int  # the replay's, at the time
+    worth_storing: Any = True  # for each slot, whether the state that an update finds for it may be kept
 
 
 def step_fields(observations: Observations, actions: Actions) -> dict[str, tuple[tuple[int, ...], Any]]:
@@ -48,13 +48,13 @@ class Replay:
         states = self.state_fields(model.first_state(1), axes=1)
         self.states = list(states)
         self.rewritten = [*states, "is_last"]  # the fields that can change after a step is added
-        fields = step_fields(model.observations, model.actions) | model.replay_fields
+        fields = step_fields(model.observations, model.actions) | (model.codec.fields if model.codec else {})
         fields |= {k: (x.shape[1:], x.dtype) for k, x in states.items()}
         step_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in fields.values())
         doubled = sum(4 * key.shape[0] for key in model.observations.vectors if key.dtype == np.float64)
         steps = size or min(DEFAULT_STEPS, DEFAULT_BYTES // (step_bytes - doubled))  # as in runs of every format
         self.capacity = steps // self.streams
-        self.nbytes = self.capacity * self.streams * step_bytes
+        self._step_bytes = step_bytes
         if size:
             check_memory(f"replay_size={steps:,}, of which {GIB // step_bytes:,} fit in each GiB,", self.nbytes)
         if self.capacity <= length:
@@ -75,6 +75,31 @@ class Replay:
         return np.maximum(self.added - self.capacity, 0)
 
     @property
+    def lowest(self) -> np.ndarray:
+        """The first step at which a sequence can start, since it needs the state of the step before it."""
+        return self.oldest + (self.oldest > 0)
+
+    @property
+    def recent(self) -> np.ndarray:
+        """The first of each stream's recent steps."""
+        return np.maximum(self.oldest, self.added - RECENT_STEPS // self.streams)
+
+    @property
+    def nbytes(self) -> int:
+        return self.capacity * self.streams * self._step_bytes
+
+    def grow(self, capacity: int) -> None:
+        """Move the steps into longer rings."""
+        check_memory(f"A replay of {capacity * self.streams:,} steps", capacity * self.streams * self._step_bytes)
+        held = self.oldest, self.added
+        old, self.capacity = self.slots(*held), capacity
+        arrays, new = self.arrays, self.slots(*held)
+        self.arrays = {name: _zeros((self.streams, capacity, *x.shape[2:]), x.dtype) for name, x in arrays.items()}
+        self.written = _zeros((self.streams, capacity), np.int64)
+        for name, array in arrays.items():
+            self._write(new, {name: array[old]})
+
+    @property
     def has_masks(self) -> bool:
         return "mask" in self.arrays
 
@@ -91,9 +116,7 @@ class Replay:
 
     def latest(self, name: str) -> np.ndarray:
         """One field of the recent steps."""
-        return self.arrays[name][
-            self.slots(np.maximum(self.oldest, self.added - RECENT_STEPS // self.streams), self.added)
-        ]
+        return self.arrays[name][self.slots(self.recent, self.added)]
 
     def holds(self, digest: int) -> bool:
         """Whether the whole of such an inserted episode is still here."""
@@ -110,7 +133,8 @@ class Replay:
         before = stream, (self.added[stream] - 1) % self.capacity
         if step["is_first"] and self.added[stream]:  # an episode that was cut short counts as truncated
             self._write(before, {"is_last": True})
-        step = self.model.compress(step, {name: self.arrays[name][before] for name in self.model.replay_fields})
+        if codec := self.model.codec:
+            step = codec.encode(step, {name: self.arrays[name][before] for name in codec.fields})
         self._write((stream, self.added[stream] % self.capacity), {name: step.get(name, 0) for name in self.arrays})
         self.added[stream] += 1
 
@@ -130,7 +154,7 @@ class Replay:
                 self._write(newest, {"is_last": True})
         for stream, steps, digest in episodes:
             self.recorded[digest] = stream, int(self.added[stream])
-            if self.model.replay_fields:  # which are made a step at a time
+            if self.model.codec:  # which takes a step at a time
                 for at in range(len(steps["reward"])):
                     self.add(stream, {name: values[at] for name, values in steps.items()})
                 continue
@@ -159,8 +183,7 @@ class Replay:
 
     def refresh(self, drawn: Drawn, states: State) -> None:
         """Store the states that an update found. A slot that was written since may hold another step by now."""
-        blind = False if drawn.batch.blind is None else drawn.batch.blind.numpy(force=True)
-        self.store_states(drawn.slots, states, (self.written[drawn.slots] <= drawn.clock) & ~np.asarray(blind))
+        self.store_states(drawn.slots, states, (self.written[drawn.slots] <= drawn.clock) & drawn.worth_storing)
 
     def observations(self, slots: Slots) -> Packed:
         return Packed({name: self._read(f"obs/{name}", slots) for name in self.model.observations.shapes})
@@ -177,67 +200,39 @@ class Replay:
     def can_sample(self, length: int) -> bool:
         return bool(self.added.max() >= length)
 
-    def sample(
-        self, size: int, length: int, ending_share: float = 0, event_share: float = 0, blind_share: float = 0
-    ) -> Drawn:
+    def sample(self, size: int, length: int) -> Drawn:
         """Sequences not yet trained on come first, and the rest are uniform. They run across episode ends."""
-        lowest = self.oldest + (self.oldest > 0)  # a sequence needs the state of the step before it
-        streams, starts = self._uniform(size, length, lowest)
-        endings = size - round(size * ending_share)
-        events = max(0, endings - round(size * event_share))
-        oversampled = [
-            (rows.stop - rows.start, self._oversample_events(streams[rows], starts[rows], lowest, length, rewards))
-            for rows, rewards in ((slice(endings, size), False), (slice(events, endings), True))
-            if rows.start < rows.stop
-        ]
-        self.fresh = np.maximum(self.fresh, lowest)
-        for row in range(size):
+        return self.sequences(*self.uniform(size, length), length)
+
+    def uniform(self, size: int, length: int, lowest: np.ndarray | None = None, end: np.ndarray | None = None) -> Slots:
+        """The streams and first steps of sequences, by default from all that there are."""
+        lowest = self.lowest if lowest is None else lowest
+        counts = np.maximum((self.added if end is None else end) - length + 1 - lowest, 0)
+        draws = self.random.integers(counts.sum(), size=size)
+        streams = np.searchsorted(counts.cumsum(), draws, side="right")
+        return streams, lowest[streams] + draws - (counts.cumsum() - counts)[streams]
+
+    def sequences(self, streams: np.ndarray, starts: np.ndarray, length: int) -> Drawn:
+        """Those that begin at `starts`, after any not yet trained on have been written over the first of them."""
+        self.fresh = np.maximum(self.fresh, self.lowest)
+        for row in range(len(streams)):
             stream = (self.added - self.fresh).argmax()
             if self.added[stream] - self.fresh[stream] < length:
                 break
             streams[row], starts[row] = stream, self.fresh[stream]
             self.fresh[stream] += length
-
         slots = streams[:, None], (starts[:, None] + np.arange(length)) % self.capacity
-        batch = self._steps(
-            slots, self.observations(slots), self.stored_states((streams, (starts - 1) % self.capacity))
-        )
-        if oversampled and self.model.settings.reweight:
-            likelier = 1 + sum(count / size * (ratio(streams, starts) - 1) for count, ratio in oversampled)
-            batch = batch._replace(weight=self._sent(np.reciprocal(likelier, dtype=np.float32)[:, None]))
-        if blind_share:
-            first_blind = np.where(
-                self.random.random(size) < blind_share, self.random.integers(1, length, size), length
-            )
-            blind = np.arange(length) >= first_blind[:, None]
-            blind &= (self.arrays["is_first"][slots] & blind).cumsum(1) == 0  # nobody can foresee a new episode
-            batch = batch._replace(blind=self._sent(blind))
+        return self.draw(slots, start=(streams, (starts - 1) % self.capacity))
+
+    def draw(self, slots: Slots, start: Slots) -> Drawn:
+        """The batch of these `slots`, which starts from the states that are stored at `start`."""
+        batch = self.steps(slots)._replace(observation=self.observations(slots), start=self.stored_states(start))
         return Drawn(batch, slots, self.clock)
 
-    def prioritised(self, size: int, length: int, priority: Callable[[Slots], np.ndarray]) -> Drawn:
-        """Steps drawn by their `priority` among some uniform ones, each as the last of a sequence.
-
-        In place of what came before its episode, a sequence repeats the first step. The batch's `start` has the states
-        that are stored with the drawn steps, and its `weight` undoes the priority.
-        """
-        streams, steps = self._uniform(CANDIDATES * size, 1, self.oldest + (self.added - self.oldest > 1))
-        odds = priority((streams, steps % self.capacity)).astype(float)
-        chosen = self.random.choice(len(odds), size, p=odds / odds.sum())
-        streams, steps = streams[chosen, None], steps[chosen, None] + np.arange(1 - length, 1)
-        steps = np.maximum(steps, self.oldest[streams])
-        first = np.where(self.arrays["is_first"][streams, steps % self.capacity], steps, 0).max(1, keepdims=True)
-        slots = streams, np.maximum(steps, first) % self.capacity
-        batch = self._steps(slots, self.observations(slots), self.stored_states((streams[:, 0], slots[1][:, -1])))
-        weight = self._sent((odds.mean() / odds[chosen, None]).astype(np.float32))
-        return Drawn(batch._replace(weight=weight), (streams, slots[1][:, -1:]), self.clock)
-
-    def recent(self, size: int, length: int, among: int) -> tuple[Batch, State]:
-        """Sequences from the latest `among` steps, without observations, and the states that are stored with them."""
-        end = self.added - (self.added > length)  # the agent may not have taken in the newest step yet
-        streams, starts = self._uniform(size, length, np.maximum(self.oldest, end - length - among // len(end)), end)
-        slots = streams[:, None], (starts[:, None] + np.arange(length)) % self.capacity
-        states = self.stored_states((streams.repeat(length), slots[1].ravel()))
-        return self._steps(slots, Packed(), {}), each(states, lambda x: x.unflatten(0, (size, length)))
+    def steps(self, slots: Slots) -> Batch:
+        """Without observations or states."""
+        fields: Any = {x: self._read(x, slots) for x in ("action", "reward", "is_first", "is_last", "is_terminal")}
+        return Batch(Packed(), **fields, start={}, mask=self.masks(slots))
 
     def state_dict(self) -> dict[str, Any]:
         """All but the `arrays`, which are saved in increments."""
@@ -247,6 +242,8 @@ class Replay:
         return state | ({"recorded": np.array(recorded)} if recorded else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["capacity"] > self.capacity:
+            self.grow(state["capacity"])
         if state["capacity"] != self.capacity:
             raise ValueError(f"The saved replay holds {state['capacity']} steps a stream, not {self.capacity}.")
         self.added, self.fresh, self.clock = np.array(state["added"]), np.array(state["fresh"]), state["clock"]
@@ -254,51 +251,9 @@ class Replay:
         recorded = state["recorded"].tolist() if "recorded" in state else []
         self.recorded = {digest: (stream, first) for digest, stream, first in recorded}
 
-    def _uniform(self, size: int, length: int, lowest: np.ndarray, end: np.ndarray | None = None) -> Slots:
-        """The streams and first steps of sequences."""
-        counts = np.maximum((self.added if end is None else end) - length + 1 - lowest, 0)
-        draws = self.random.integers(counts.sum(), size=size)
-        streams = np.searchsorted(counts.cumsum(), draws, side="right")
-        return streams, lowest[streams] + draws - (counts.cumsum() - counts)[streams]
-
-    def _steps(self, slots: Slots, observation: Packed, start: State) -> Batch:
-        steps = (self._read(name, slots) for name in ("action", "reward", "is_first", "is_last", "is_terminal"))
-        return Batch._make((observation, *steps, start, None, None, self.masks(slots), None, None))
-
     def stored_states(self, slots: Slots) -> State:
         stored = {name.removeprefix("state/"): self._read(name, slots) for name in self.states}
         return self.model.from_replay(stored)
-
-    def _oversample_events(self, streams: Any, starts: Any, lowest: np.ndarray, length: int, rewards: bool) -> Ratio:
-        """Move these sequences to where each holds a recent terminal step, or with `rewards` a change of reward too.
-
-        Gives a function of sequences: how many times likelier each is to be drawn so than uniformly.
-        """
-        first = np.maximum(lowest + length - 1, self.added - RECENT_STEPS // len(self.added)).clip(max=self.added)
-        recent = self.slots(first, self.added)
-        wanted = self.arrays["is_terminal"][recent]
-        if rewards:
-            reward, began = self.arrays["reward"][recent], self.arrays["is_first"][recent]
-            wanted = wanted | (reward != 0) & (reward != np.roll(reward, 1)) & ~np.roll(began, 1)
-        if len(endings := np.flatnonzero(wanted)):
-            chosen = self.random.choice(endings, len(streams))
-            streams[:] = recent[0][chosen]
-            steps = first[streams] + (recent[1][chosen] - first[streams]) % self.capacity
-            starts[:] = np.minimum(
-                steps - self.random.integers(length, size=len(streams)), self.added[streams] - length
-            )
-        counts, before = self.added - first, np.concatenate([[0], wanted.cumsum()])
-        sequences = np.maximum(self.added - length + 1 - lowest, 0).sum()
-
-        def ratio(streams: np.ndarray, starts: np.ndarray) -> np.ndarray:
-            begin, end = (
-                (counts.cumsum() - counts)[streams] + (at - first[streams]).clip(min=0)
-                for at in (starts, starts + length)
-            )
-            held = before[end] - before[begin]
-            return held * sequences / (len(endings) * length) if len(endings) else np.ones(len(starts))
-
-        return ratio
 
     def _write(self, slots: Slots, values: Mapping[str, Any]) -> None:
         self.clock += 1
@@ -307,9 +262,9 @@ class Replay:
             self.arrays[name][slots] = value
 
     def _read(self, name: str, slots: Slots) -> Tensor:
-        return self._sent(self.arrays[name][slots])
+        return self.send(self.arrays[name][slots])
 
-    def _sent(self, array: np.ndarray) -> Tensor:
+    def send(self, array: np.ndarray) -> Tensor:
         values = torch.from_numpy(array)
         if self.device.type == "cuda":  # only a copy from pinned memory lets the host go on meanwhile
             values = values.pin_memory()

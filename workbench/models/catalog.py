@@ -4,18 +4,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
+from torch import nn
 
 from workbench.checks import check_names
 from workbench.models import parts
 from workbench.models.actions import Actions
-from workbench.models.agent import Agent
-from workbench.models.decoders import Decoder
-from workbench.models.encoders import Encoder
-from workbench.models.heads import Actor, TwoHotHead
+from workbench.models.base import Model
+from workbench.models.dreamer import DreamerV3
 from workbench.models.observations import Observations
-from workbench.models.registry import with_widths
-from workbench.models.rssm import RSSM
-from workbench.settings import WIDTHS, Settings
+from workbench.models.registry import model_class, resolve_settings
+from workbench.settings import WIDTHS
 
 OPTIONS = ("model_size", *WIDTHS, "bins", "image_net", "gain", "key_kinds", "free_nats")
 
@@ -33,15 +31,14 @@ class DreamerV3Catalog:
         config = {name: value for name, value in (model_config_dict or {}).items() if value is not None}
         check_names("model option", config, OPTIONS)
         size = str(config.pop("model_size", "12m"))
-        self._settings = with_widths(Settings(size=size).replace(config), Agent)
-        self.observation_space, self.action_space, self.model_size = (
-            observation_space,
-            action_space,
-            self._settings.size,
-        )
-        self._observations = Observations(observation_space, self._settings.key_kinds)
+        settings: Any = resolve_settings("paper", {"size": size, **config})
+        self.observation_space, self.action_space, self.model_size = observation_space, action_space, settings.size
+        self._observations = Observations(observation_space, settings.key_kinds)
         self._observations.warn_of_unread()
-        self._actions = Actions(action_space)
+        self._arguments, self._class = (self._observations, Actions(action_space), settings), model_class(settings, {})
+        self._maker = self._class.__new__(self._class)  # an agent with no networks yet, whose methods make each
+        Model.__init__(self._maker, *self._arguments)
+        self._maker.width = settings.features
 
     @property
     def is_img_space(self) -> bool:
@@ -56,39 +53,39 @@ class DreamerV3Catalog:
     @property
     def feature_size(self) -> int:
         """The width of a state's features, which the decoder, actor and critic take."""
-        return self._settings.features
+        return self._maker.width
 
-    def build_encoder(self, framework: str = "torch") -> Encoder:
+    def build_encoder(self, framework: str = "torch") -> nn.Module:
         """Maps observations, as arrays or tensors, to tokens."""
         _require_torch(framework)
-        return Encoder(self._observations, self._settings)
+        return self._maker.make_encoder(None)
 
-    def build_decoder(self, framework: str = "torch") -> Decoder:
+    def build_decoder(self, framework: str = "torch") -> nn.Module:
         """Maps features to tensors in the observation's structure, shapes and units."""
         _require_torch(framework)
-        return Decoder(self._observations, self.feature_size, self._settings)
+        return self._maker.make_decoder(None)
 
-    def build_rssm(self, framework: str = "torch", *, tokens: int | None = None) -> RSSM:
+    def build_rssm(self, framework: str = "torch", *, tokens: int | None = None) -> nn.Module:
         """The dynamics. `tokens` is the width of the encoder's output, by default that of `build_encoder`."""
         _require_torch(framework)
-        return RSSM(tokens or self.build_encoder().width, self._actions.width, self._settings)
+        return self._maker.make_dynamics(None, tokens or self.build_encoder().width)
 
-    def build_actor(self, framework: str = "torch") -> Actor:
+    def build_actor(self, framework: str = "torch") -> nn.Module:
         """Maps features to a distribution over actions."""
         _require_torch(framework)
-        return Actor(self.feature_size, self._settings, self._actions)
+        return self._maker.make_actor(None)
 
-    def build_critic(self, framework: str = "torch") -> TwoHotHead:
+    def build_critic(self, framework: str = "torch") -> nn.Module:
         """Maps features to a distribution whose `mean()` is the value."""
         _require_torch(framework)
-        return TwoHotHead(self.feature_size, self._settings, self._settings.layers)
+        return self._maker.make_critic(None)
 
-    def build_agent(self, framework: str = "torch", **own: parts.Factory | None) -> Agent:
+    def build_agent(self, framework: str = "torch", **own: parts.Factory | None) -> DreamerV3:
         """All the networks together. The keywords make parts of your own, like those of `Experiment`."""
         _require_torch(framework)
         check_names("part", own, parts.PARTS)
         given = {name: part for name, part in own.items() if part is not None}
-        return Agent(self._observations, self._actions, self._settings, **given)
+        return self._class(*self._arguments, **given)
 
 
 def _require_torch(framework: str) -> None:

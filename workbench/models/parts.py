@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from workbench.models.actions import Actions
-from workbench.models.base import State, each
-from workbench.models.distributions import Joint
+from workbench.models.nn.distributions import Joint
+from workbench.models.nn.shapes import described, row_vectors, shaped
 from workbench.models.rng import as_global
+from workbench.models.sequences import Batch, State, Terms, clipped, each
 
 Factory = Callable[..., nn.Module]
-Shapes = dict[str, tuple[int, ...]]
 
 PARTS = {  # the keyword of `Experiment`: what its class or function is called with, and what the module does
     "encoder": ("shapes", "Maps a dict of scaled observations, each (rows, *shape), to (rows, any width) tokens."),
@@ -42,43 +42,9 @@ def build(name: str, factory: Factory, arguments: tuple[Any, ...], offered: Mapp
     return module.eval()
 
 
-def described(value: Any) -> Any:
-    """The shape of a tensor, or the shapes in a dict of them."""
-    if isinstance(value, Mapping):
-        return {name: described(item) for name, item in value.items()}
-    return tuple(value.shape) if isinstance(value, Tensor) else f"a {type(value).__name__}"
-
-
-def shaped(part: str, value: Any, expected: Any) -> Any:
-    """`value`, if it has the `expected` shape or dict of shapes."""
-    if described(value) != expected:
-        kind = "a dict of tensors" if isinstance(expected, dict) else "a tensor"
-        raise ValueError(f"Your {part} must return {kind} shaped {expected}, not {described(value)}.")
-    return value
-
-
-def row_vectors(part: str, value: Any, rows: int) -> Tensor:
-    if not isinstance(value, Tensor) or value.shape[:-1] != (rows,):
-        raise ValueError(f"Your {part} must return a tensor of ({rows}, width), not {described(value)}.")
-    return value
-
-
 def require(part: str, module: nn.Module, *methods: str) -> None:
     if missing := [name for name in methods if not callable(getattr(module, name, None))]:
         raise TypeError(f"Your {part} needs the method {missing[0]}; see docs/models.md.")
-
-
-def encode(module: nn.Module, shapes: Shapes, scaled: list[Tensor]) -> Tensor:
-    rows = {name: value.reshape(-1, *shape) for (name, shape), value in zip(shapes.items(), scaled, strict=True)}
-    batch = scaled[0].shape[: -len(next(iter(shapes.values())))]
-    tokens = row_vectors("encoder", module(rows), batch.numel())
-    return tokens.reshape(*batch, tokens.shape[-1])
-
-
-def decode(module: nn.Module, shapes: Shapes, features: Tensor) -> list[Tensor]:
-    rows = features.reshape(-1, features.shape[-1])
-    outputs = shaped("decoder", module(rows), {name: (len(rows), *shape) for name, shape in shapes.items()})
-    return [outputs[name].reshape(*features.shape[:-1], *shape) for name, shape in shapes.items()]
 
 
 def named_losses(part: str, prefix: str, result: Any) -> dict[str, Tensor]:
@@ -88,6 +54,23 @@ def named_losses(part: str, prefix: str, result: Any) -> dict[str, Tensor]:
         if not isinstance(loss, Tensor) or not loss.is_floating_point():
             raise ValueError(f"Your {part} must return a float tensor as its loss {name!r}, not {described(loss)}.")
     return losses
+
+
+def extra_losses(agent: Any, features: Tensor, batch: Batch) -> Terms:
+    terms = dict(agent.loss(features, batch))
+    if agent.extra_loss is not None:
+        terms |= named_losses("extra_loss", "extra", agent.extra_loss(features, batch))
+    if (loss := getattr(agent.extra_reward, "loss", None)) is not None:
+        as_imagined = batch._replace(action=clipped(batch.action))
+        terms |= named_losses("extra_reward.loss", "extra_reward", loss(features, as_imagined))
+    return terms
+
+
+def extra_reward(agent: Any, features: Tensor, actions: Tensor) -> Tensor:
+    """Zero, unless the user has given one."""
+    if agent.extra_reward is None:
+        return features.new_zeros(())
+    return shaped("extra_reward", agent.extra_reward(features, clipped(actions)), (*features.shape[:-1],)).float()
 
 
 class OwnActor(nn.Module):

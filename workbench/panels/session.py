@@ -17,7 +17,7 @@ from workbench.envs import make_env
 from workbench.experiment import Experiment
 from workbench.models.observations import Observations
 from workbench.models.parts import PARTS
-from workbench.models.registry import MODELS, PRESETS
+from workbench.models.registry import CLASSES, MODELS, PRESETS
 from workbench.runs.folder import INDEX, RunFolder
 from workbench.settings import UNSAVED, WIDTHS
 
@@ -206,14 +206,15 @@ def presets_for(env: str, options: dict[str, Any]) -> list[str]:
     pixels = {"pixels": True} if options.get("pixels") else {}
     with make_env(env, **{**(options.get("env_options") or {}), **pixels}) as made:
         observations = Observations(made.observation_space, options.get("key_kinds") or {})
-    dreamer, *others = (next(iter(model.presets)) for model in MODELS.values() if model.suits(observations))
+    menu = [model for model in CLASSES if model is not MODELS["rssm"]] or CLASSES  # the paper's takes hours
+    dreamer, *others = (next(iter(model.presets)) for model in menu if model.suits(observations))
     describes_networks = options.keys() & {"model", "size", "image_net", *WIDTHS, *PARTS}
     return [dreamer, *others] if describes_networks else [*others, dreamer]
 
 
 def preset_label(name: str) -> str:
-    dreamer = next(iter(MODELS.values()))
-    return f"{name} ({'' if PRESETS.get(name, dreamer) is dreamer else 'not '}DreamerV3)"
+    is_other = name in PRESETS and "model" in PRESETS[name].presets[name]
+    return f"{name} ({'not ' * is_other}DreamerV3)"
 
 
 def preset_of(index: dict[str, Any]) -> str:

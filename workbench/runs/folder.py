@@ -15,7 +15,7 @@ import filelock
 from workbench.files import write_file
 from workbench.runs import migrations, tensorboard
 
-FORMAT = 3
+FORMAT = 4
 INDEX, DRAFT, LOCK, LABELS = "run.json", "run.json.new", "run.lock", "labels.json"
 _SECTIONS = {"number", "env", "settings", "parts", "spaces", "changes", "counters", "collector", "replay", "files"}
 _WITHOUT = {  # how to open a run without a file of this kind

@@ -10,15 +10,14 @@ import gymnasium as gym
 import numpy as np
 
 from workbench.envs.games import Game, VectorGame
+from workbench.envs.recordings import Recordings
 from workbench.models import nested
-from workbench.models.actions import Actions
 from workbench.models.base import Model
 from workbench.models.observations import Observations, team_key_kinds
-from workbench.models.registry import resolve_settings, split_keywords
+from workbench.models.registry import FIELDS, change, resolve_settings, settings_of, split_keywords
 from workbench.runs import migrations
 from workbench.runs.folder import INDEX, RunFolder
-from workbench.settings import FIXED, UNSAVED, Settings
-from workbench.training.devices import choose_device
+from workbench.settings import UNSAVED, Settings
 
 
 def describe_choices(env: dict[str, Any], settings: Settings, parts: Iterable[str]) -> dict[str, Any]:
@@ -55,14 +54,15 @@ def saved_env(env: dict[str, Any]) -> dict[str, Any]:
         raise TypeError(f"env_options cannot be saved ({error}). Pass a function as env instead.") from None
 
 
-def saved_settings(index: Mapping[str, Any]) -> Settings:
-    """A setting that is newer than the run was at its default."""
-    return Settings().replace(index["settings"])
+def every_setting(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's `saved` settings, with those of other models at their defaults, so that any two can be compared."""
+    return {name: field.default for name, field in FIELDS.items() if name not in UNSAVED} | dict(saved)
 
 
 def check_same(ours: dict[str, Any], saved: dict[str, Any], folder: RunFolder) -> None:
     """Refuse with every difference between two descriptions, in the sections that `ours` has."""
-    saved = saved | {"settings": saved_settings(saved).saved()}
+    if "settings" in ours:
+        ours, saved = (one | {"settings": every_setting(one["settings"])} for one in (ours, saved))
     differences = [
         f"\n  {name} ({section}): saved {saved[section].get(name)!r}, now {values.get(name)!r}"
         for section, values in ours.items()
@@ -89,9 +89,8 @@ def settings_for(game: Game, preset: str, keywords: Mapping[str, Any]) -> Settin
     given = resolve_settings(preset, keywords)
     kinds = team_key_kinds(game.observation_space, given.key_kinds) if game.is_team else given.key_kinds
     rows = {"envs": game.env.num_envs} if isinstance(game, VectorGame) else {}
-    spaces = Observations(game.observation_space, kinds), Actions(game.action_space)
-    on_gpu = choose_device(given.device).type == "cuda"
-    return resolve_settings(preset, {**rows, **keywords, "key_kinds": kinds}, spaces, on_gpu)
+    observations, recorded = Observations(game.observation_space, kinds), isinstance(game.env.unwrapped, Recordings)
+    return resolve_settings(preset, {**rows, **keywords, "key_kinds": kinds}, observations, recorded)
 
 
 def options_to_resume(index: dict[str, Any], name: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -100,16 +99,21 @@ def options_to_resume(index: dict[str, Any], name: str | None, options: Mapping[
     return then["options"] if index.get("env") == then else dict(options)
 
 
-def settings_to_resume(index: dict[str, Any], preset: str, given: Iterable[str], fresh: Settings) -> Settings:
+def settings_to_resume(index: dict[str, Any], preset: str, keywords: Mapping[str, Any], fresh: Settings) -> Settings:
     """`fresh`, with the saved run's value for each setting that both its call and this one leave to the `preset`.
 
-    A preset's values depend on the device and on the version of the package, and a run keeps those that it began with.
+    A preset's values depend on the version of the package, and a run keeps those that it began with.
     """
     call = index and (index.get("call") or migrations.call(index["settings"], preset))
     if not call or call["preset"] != preset:
         return fresh
-    chosen = {*given, *call["given"], *UNSAVED} & Settings.model_fields.keys()
-    return Settings().replace(index["settings"] | {name: getattr(fresh, name) for name in chosen})
+    given, parts = split_keywords(keywords)
+    chosen = {name: value for name, value in fresh if name in {*given, *call["given"], *UNSAVED}}
+    dropped = {name: FIELDS[name].default for name in call["given"] if name in FIELDS.keys() - dict(fresh)}
+    try:
+        return settings_of(index["settings"] | dropped | chosen, parts)
+    except ValueError:  # it is another model's run, as `check_same` then says
+        return fresh
 
 
 def settings_to_load(folder: RunFolder, env: Any, replay: bool, keywords: Mapping[str, Any]) -> Settings:
@@ -120,12 +124,18 @@ def settings_to_load(folder: RunFolder, env: Any, replay: bool, keywords: Mappin
         raise FileNotFoundError(f"There is no saved run in {folder.path}.{hint}")
     if env is None and index["env"]["name"] is None:
         raise ValueError("This run's environment was made by a function. Pass it again: load(folder, env=...).")
-    (changes, parts), saved = split_keywords(keywords), saved_settings(index)
+    changes, parts = split_keywords(keywords)
     if missing := [f"{part}=..." for part in index["parts"] if part not in parts]:
         raise ValueError(f"This run has parts of your own. Pass them again: load(folder, {', '.join(missing)}).")
-    settings = saved.replace(changes if replay else {"replay_size": None, **changes})
-    fixed = [key for key in FIXED if key != "replay_size" or (replay and index["replay"])]
-    if refused := [key for key in fixed if getattr(settings, key) != getattr(saved, key)]:
+    if changes.get("model", (model := index["settings"]["model"])) != model:
+        raise ValueError("A saved run cannot change model. Start a new experiment for that.")
+    settings = change(
+        settings_of(index["settings"], parts), changes if replay else {"replay_size": None, **changes}, parts
+    )
+    saved, fixed = every_setting(index["settings"]), settings.marked("fixed")
+    if not (replay and index["replay"]):
+        del fixed["replay_size"]
+    if refused := [name for name in fixed if getattr(settings, name) != saved.get(name)]:
         raise ValueError(f"A saved run cannot change {', '.join(refused)}. Start a new experiment for that.")
     return settings
 

@@ -2,10 +2,21 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 # Format 1's names for the state in replay. A run keeps such files after it is saved again, until they are replaced.
 STATE_FIELDS = {"deter": "state/deter", "stoch": "state/stoch"}
+
+# Up to format 3, every run saved the settings of all designs. At these values, a departure from the paper is off.
+_OFF: dict[str, Any] = dict.fromkeys(["gain", "reward_gain", "tries", "tile"]) | {
+    "image_net": "conv",
+    "actor_lr_share": 1,
+}
+_OFF |= dict.fromkeys(["rescale", "balance", "linked_prior", "memory", "ending_share", "event_share"], False)
+_OFF |= {"reweight": True, "blind_share": 0, "blind_weight": 1, "lapse_share": 0}
+_NOT_OF_TILES = {*_OFF, "deter", "stoch", "bins", "horizon", "imagine_last", "free_nats"}
+_NOT_OF_TILES -= {"tile", "lapse_share", "actor_lr_share"}
 
 
 def index(saved: dict[str, Any]) -> dict[str, Any]:
@@ -17,7 +28,23 @@ def index(saved: dict[str, Any]) -> dict[str, Any]:
         saved["counters"]["pending_replay_steps"] = saved["counters"].pop("owed")
         if saved["collector"]:
             saved["collector"].setdefault("chosen", saved["collector"]["turn"] > 0)
+    if saved["format"] < 4:
+        _keep_own_settings(saved)
     return saved
+
+
+def _keep_own_settings(saved: dict[str, Any]) -> None:
+    old, given = saved["settings"], (saved.get("call") or {}).get("given", [])
+    if old.setdefault("model", "rssm") == "tiles":
+        saved["settings"] = {name: value for name, value in old.items() if name not in _NOT_OF_TILES}
+        given[:] = [name for name in given if name not in _NOT_OF_TILES]
+        return
+    if old["model"] != "own":  # whose code may read any
+        saved["settings"] = {k: x for k, x in old.items() if k != "tile" and (k not in _OFF or x != _OFF[k])}
+    # Explorers turned the critic's loss on real steps off.
+    saved["settings"]["repval_loss"] = bool(old.get("tries")) or old.get("explorer_share", 0) * old["envs"] < 1
+    if saved["env"]["name"] == "your recordings":  # `from_data` chose these, which now belong to the preset
+        given[:] = [name for name in given if (name, old.get(name)) not in [("gain", 5000), ("lr_decay", 100)]]
 
 
 def env(source: dict[str, Any]) -> dict[str, Any]:
@@ -40,6 +67,8 @@ def tensors(saved: dict[str, Any], index: dict[str, Any], model: nn.Module) -> d
     if index["format"] < 3 and index["settings"].get("tries"):  # one buffer served both ways of training the actor
         saved["agent/value_spreads"] = saved["agent/return_range"].clone()
         saved["agent/return_range"].zero_()
+    if index["format"] < 4 and "agent/return_range" in saved:
+        saved["agent/advantage_moments"] = torch.zeros(3)
     if index["format"] > 1:
         return saved
     renamed = {f"collector/{old}": f"collector/{new}" for old, new in STATE_FIELDS.items()}

@@ -71,8 +71,8 @@ class Run:
         identity.check_same({name: ours[name] for name in ("parts", *self.spaces)}, folder.index, folder)
         folder.read_whole(lambda: self._restore(folder, replay, salvage))
         self.home, self.folder = folder, folder if replay else None
-        before, when = identity.saved_settings(folder.index).saved(), self.trainer.totals()
-        if changed := {name: [before[name], new] for name, new in ours["settings"].items() if new != before[name]}:
+        before, when = identity.every_setting(folder.index["settings"]), self.trainer.totals()
+        if changed := {name: [before.get(name), x] for name, x in ours["settings"].items() if x != before.get(name)}:
             self.changes.append(when | changed)
         if call := folder.index.get("call"):
             self.call = call | {"given": sorted({*call["given"], *changed})}

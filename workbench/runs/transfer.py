@@ -6,7 +6,7 @@ import os
 from torch import Tensor
 
 from workbench.models.nested import under
-from workbench.models.scaling import Scale
+from workbench.models.nn.scaling import Scale
 from workbench.runs.folder import RunFolder
 from workbench.runs.run import Run, read_state
 
@@ -28,11 +28,11 @@ def take_what_fits(run: Run, path: str | os.PathLike[str]) -> str:
         return ours != saved
 
     model = run.trainer.model
-    unfit = (*model.task_statistics, *(model.action_weights if differ("action") else ()))
+    unfit = sum(model.declared("task_statistics") + model.declared("action_weights") * differ("action"), ())
     if differ("observation"):
         unfit += tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, Scale))
-    if not differ("action"):
-        model.make_room_for(theirs)
+    if "legal.out.weight" in theirs and not differ("action"):
+        model.expect_masks()
     fits = {
         name: theirs[name]
         for name, value in model.state_dict().items()

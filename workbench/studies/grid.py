@@ -16,7 +16,7 @@ import torch
 
 from workbench.envs.source import EnvSource
 from workbench.models.parts import PARTS
-from workbench.models.registry import resolve_settings, split_keywords
+from workbench.models.registry import preset_for, resolve_settings, split_keywords
 from workbench.runs import identity
 from workbench.runs.folder import INDEX, LABELS, RunFolder
 from workbench.settings import UNSAVED
@@ -44,7 +44,7 @@ class Run:
             with contextlib.closing(source):  # What the preset gives such a setting may depend on the spaces.
                 settings = identity.settings_for(source.open(1)[0], preset, keywords)
         env = {"name": source.name, "options": identity.options_to_resume(index, source.name, source.options)}
-        ours = identity.describe_choices(env, identity.settings_to_resume(index, preset, given, settings), parts)
+        ours = identity.describe_choices(env, identity.settings_to_resume(index, preset, keywords, settings), parts)
         identity.check_same(ours | {"labels": self.labels}, index | {"labels": folder.labels() or self.labels}, folder)
 
 
@@ -55,7 +55,11 @@ def _split(env: Any, keywords: dict[str, Any]) -> tuple[EnvSource, str, dict[str
     if not isinstance(pixels, bool) or not isinstance(options, Mapping):
         raise TypeError("pixels must be True or False, and env_options a dict.")
     identity.saved_env({"options": options})  # refuses what cannot be saved
-    return EnvSource(env, {**options, **({"pixels": True} if pixels else {})}), rest.pop("preset", "quick"), rest
+    return (
+        EnvSource(env, {**options, **({"pixels": True} if pixels else {})}),
+        preset_for(rest.pop("preset", "quick"), rest),
+        rest,
+    )
 
 
 def plan(env: Any, grid: Mapping[str, Any], seeds: Iterable[int], root: Path, fixed: dict[str, Any]) -> list[Run]:

@@ -12,9 +12,9 @@ from typing import Any
 import pandas as pd
 
 from workbench.models.base import Model
-from workbench.models.registry import MODELS
+from workbench.models.registry import MODELS, sizes_of
 from workbench.runs.folder import INDEX, LABELS, RunFolder
-from workbench.runs.identity import saved_settings
+from workbench.runs.identity import every_setting
 from workbench.settings import UNSAVED
 
 MOST_FOLDERS = 50_000
@@ -80,8 +80,8 @@ def _read(path: Path, folder: RunFolder, name: str | None) -> Run:
     metrics, labels, index = pd.DataFrame(folder.metrics()), folder.labels(), folder.index
     spaces = zlib.crc32(json.dumps(index["spaces"], sort_keys=True).encode())
     env = labels.get("env") or index["env"]["name"] or f"a function (spaces {spaces:08x})"
-    settings = dict(saved_settings(index))
-    widths = MODELS.get(settings["model"], Model).sizes.get(settings["size"], {})
+    settings = every_setting(index["settings"])
+    widths = sizes_of(MODELS.get(settings["model"], Model)).get(settings["size"], {})
     settings |= {key: None for key in widths if settings[key] == widths[key]}  # these follow from the size
     changes = [
         f"{key} was {change[key][0]} until step {change['step']}"

@@ -6,7 +6,7 @@ import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import optree
 import torch
@@ -85,7 +85,8 @@ class CudaGraphed:
     """`function(model, *arguments)`, whose arguments and results are nests of tensors that keep their shapes.
 
     Every call has the effect of exactly one call of `function`. Its Python code stops running once it is captured,
-    so the capture is made anew for another model, a new hook, or a frozen or replaced weight. `generator` is the random
+    so the capture is made anew for another model, a new hook, a frozen or replaced weight, or arguments of another
+    structure, as when the first mask comes. `generator` is the random
     stream that it draws from.
     """
 
@@ -100,9 +101,10 @@ class CudaGraphed:
         self.calls, self.failed = 0, False
 
     def __call__(self, model: torch.nn.Module, *arguments: Any) -> Any:
+        structure = optree.tree_structure(cast(Any, arguments), namespace=__name__)
         weights = [(weight.data_ptr(), weight.requires_grad) for weight in model.parameters()]
         hooks = [(*module._forward_pre_hooks, *module._forward_hooks) for module in model.modules()]
-        assumed = model, weights, hooks, CudaGraphed._failures
+        assumed = model, weights, hooks, structure, CudaGraphed._failures
         if assumed != self.assumed:
             self.assumed, self.graph, self.calls = assumed, None, 0
             self.inputs = model, *with_tensors(arguments, lambda x: torch.empty_like(x, device=self.device))

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from workbench.models.base import Batch, Losses, Model, State, Terms, each
+from workbench.models.base import Losses, Model
+from workbench.models.sequences import Batch, State, Terms, each
 from workbench.training.devices import autocast
 from workbench.training.optimizer import Optimizer, norms
 
@@ -19,11 +20,9 @@ class Result(NamedTuple):
 class Learner:
     def __init__(self, model: Model) -> None:
         self.optimizer = Optimizer(model.settings, model.device)
-        self.applying = False  # set as the weights begin to change; whoever counts the update clears it
-        self.buffers_before: list[tuple[Tensor, Tensor]] = []  # each of a user's, and its value before this update
 
     def update(self, model: Model, batch: Batch) -> Result:
-        buffers = self.buffers_before = [(x, x.clone()) for part in model.own_parts for x in part.buffers()]
+        buffers = [(x, x.clone()) for part in model.own_parts for x in part.buffers()]
         total, losses, gradients = compute_gradients(model, batch, weights := trainable(model))
         metrics = {
             "loss": total,
@@ -34,9 +33,8 @@ class Learner:
         values = torch.stack(list(metrics.values())).detach()
         good = values.isfinite().all()
 
-        self.applying = True
         with torch.no_grad():
-            self.optimizer.step(weights, gradients, model.rates(), good)
+            self.optimizer.step({name: weights[name] for name in gradients}, gradients, model.rates(), good)
             for buffer, before in buffers:  # such as a batch norm's, which the forward pass has changed
                 buffer.copy_(buffer.where(good, before))
             for name, value in losses.buffers.items():
@@ -47,13 +45,18 @@ class Learner:
 
 @torch.enable_grad()
 def compute_gradients(model: Model, batch: Batch, weights: Terms) -> tuple[Tensor, Losses, Terms]:
-    """The total loss, its terms, and the gradient of each of the `weights`. No weight changes."""
+    """The total loss, its terms, and the gradient of each of the `weights` that it reaches. No weight changes.
+
+    Any other has no gradient, not one of zeros, or its momentum and its decay would go on moving it.
+    """
     settings = model.settings
     with autocast(settings.precision, model.device):  # torch keeps what it has compiled, so asking again costs little
         losses = (torch.compile(model.losses, dynamic=False) if settings.compile else model.losses)(batch)
     total = model.total(losses.terms)
-    found = torch.autograd.grad(total, list(weights.values()), materialize_grads=True)
-    return total, losses, dict(zip(weights, found, strict=True))
+    if not total.requires_grad:
+        raise ValueError("No loss with a scale above 0 reaches a weight that can learn. Raise one in loss_scales.")
+    found = torch.autograd.grad(total, list(weights.values()), allow_unused=True)
+    return total, losses, {name: x for name, x in zip(weights, found, strict=True) if x is not None}
 
 
 def trainable(model: Model) -> dict[str, Tensor]:

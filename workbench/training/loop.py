@@ -13,7 +13,7 @@ from tqdm import tqdm
 from workbench.training.trainer import Trainer
 
 
-class Turns:
+class ExperimentLock:
     """Only one thread at a time may train, save or otherwise change an experiment."""
 
     def __init__(self) -> None:
@@ -94,7 +94,7 @@ def turns(budget: Budget, stopping: threading.Event, progress: bool) -> Iterator
 def _deferred_interrupt(stopping: threading.Event, trainer: Trainer) -> Iterator[None]:
     """Make Ctrl-C set `stopping`, and raise it only after the block, so that no update is left half applied.
 
-    A second Ctrl-C does not wait, for an environment that hangs, unless the weights are changing at that moment.
+    A second Ctrl-C does not wait for an environment, which may hang.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -103,7 +103,7 @@ def _deferred_interrupt(stopping: threading.Event, trainer: Trainer) -> Iterator
 
     def handler(*_: Any) -> None:
         nonlocal interrupted
-        if interrupted and not trainer.learner.applying:
+        if interrupted and not trainer.updating:
             raise KeyboardInterrupt
         interrupted = True
         stopping.set()

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from workbench.models.base import Rate, as_matrices
+from workbench.models.base import Rate
 from workbench.models.nested import prefixed, under
+from workbench.models.nn.layers import as_matrices
 from workbench.settings import Settings
 
 CLIP, SMALLEST_NORM = 0.3, 1e-3

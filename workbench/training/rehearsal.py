@@ -10,6 +10,7 @@ from workbench.data.replay import Replay
 from workbench.models.base import Losses, Model
 from workbench.models.parts import check_dynamics
 from workbench.models.rng import Rng
+from workbench.training.devices import autocast
 
 
 @torch.enable_grad()
@@ -30,7 +31,10 @@ def rehearse(model: Model) -> None:
             if "model" in model.own:
                 check_dynamics("model", model, model.encoder.width, model.actions.width, model.device)
             batch = model.sample(_made_up(model)).batch
-            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            with (
+                torch.autograd.graph.saved_tensors_hooks(note, lambda x: x),
+                autocast(settings.precision, model.device),
+            ):
                 losses = model.losses(batch)
     except Exception as error:
         if type(error) in (RuntimeError, IndexError) and (line := _own_line(model, error)):
@@ -46,7 +50,9 @@ def rehearse(model: Model) -> None:
 
     weights = {weight.untyped_storage().data_ptr(): weight.nbytes for weight in model.parameters()}
     activations = sum(size for address, size in sizes.items() if address not in weights) * settings.batch_size / rows
-    what = ", ".join(f"{name}={getattr(settings, name)}" for name in ("size", "batch_size", "batch_length", "horizon"))
+    what = ", ".join(
+        f"{k}={x}" for k in ("size", "batch_size", "batch_length", "horizon") if (x := dict(settings).get(k))
+    )
     need = activations + 4 * sum(weights.values())  # with a gradient and two moments for each weight
     check_memory(f"Training with {what}", need, model.device)
 
@@ -69,7 +75,11 @@ def _check_losses(model: Model, losses: Losses) -> None:
         if name.partition("/")[0] in ("extra", "extra_reward") and not term.requires_grad:
             raise ValueError(f"Your loss {name!r} must be a tensor that has a gradient, not a constant.")
     groups = [name[:at] for name in losses.terms for at, letter in enumerate(name) if letter == "/"]
-    absent = ["mask", "repval", *(name for name in model.loss_scales if not model.loss_scale(name))]  # for now
+    absent = [
+        "mask",
+        "repval",
+        *(name for scales in model.declared("loss_scales") for name in scales if not model.loss_scale(name)),
+    ]  # for now
     named = [name for name in model.settings.loss_scales if name not in absent]
     check_names("loss in loss_scales", named, dict.fromkeys([*losses.terms, *groups]))
 

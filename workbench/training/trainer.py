@@ -15,10 +15,10 @@ from gymnasium.vector import VectorEnv
 from workbench.data.collector import Collector, arrays
 from workbench.data.replay import Drawn, Replay
 from workbench.envs.wrappers import Values
-from workbench.models.base import Model, State
+from workbench.models.base import Model
 from workbench.models.nested import prefixed, under
 from workbench.models.rng import Rng
-from workbench.training.calibration import keep_calibrated
+from workbench.models.sequences import State
 from workbench.training.devices import is_async_device, keep_freed_memory
 from workbench.training.explorers import explore
 from workbench.training.graphs import CudaGraphed
@@ -40,9 +40,9 @@ class Trainer:
         _, sample_seed, replay_seed = seeds(self.settings.seed)
         self.rng, self.learner = Rng(sample_seed, device), Learner(model)
         self.learn: Callable[..., Result] = self.learner.update
-        self.act: Callable[..., tuple[State, torch.Tensor]] = _act
-        self.graphed = device.type == "cuda" and self.settings.graphs
-        if self.graphed:
+        chances = torch.tensor([play[1:] for play in self.settings.random_play(players)], device=device)
+        self.act: Callable[..., tuple[State, torch.Tensor]] = functools.partial(_act, chances)
+        if device.type == "cuda" and self.settings.graphs:
             self.learn, self.act = (CudaGraphed(function, self.rng.generator) for function in (self.learn, self.act))
         self.draws_ahead = is_async_device(device)
         # Not a method: that would be a reference cycle, and a dropped experiment would keep its memory for long.
@@ -50,7 +50,8 @@ class Trainer:
         with Rng(self.settings.seed, device).active(model.own_parts):  # an initial state may be random
             self.replay = Replay(model, self.settings.envs * players, replay_seed)
             self.collector = Collector(vector, self.replay, choose, statistics)
-        self.drawn: Drawn | None = None
+        self.drawn: Drawn | None = None  # the next batch, if it was drawn ahead
+        self.updating = False  # for as long as an interrupt has to wait
         self.updates, self.seconds = 0, 0.0
         self.pending_replay_steps = 0.0  # that `train_ratio` asks for and no update has covered yet
         self.rows: list[dict[str, Any]] = []  # the metrics
@@ -72,10 +73,12 @@ class Trainer:
     def status(self) -> str:
         games = (row["score"] for row in reversed(self.rows) if "score" in row)
         scores = list(itertools.islice(games, LAST_GAMES))
-        totals = f"{self.steps:,} steps, {self.updates:,} updates"
+        steps, updates = (
+            f"{n:,} {word}{'s' * (n != 1)}" for n, word in [(self.steps, "step"), (self.updates, "update")]
+        )
         if not self.steps and (loss := next((row["val/loss"] for row in reversed(self.rows) if "val/loss" in row), 0)):
-            return f"{self.updates:,} updates, held-out loss {loss:.3g}"
-        return totals + (f", score {np.mean(scores):.1f}" if scores else "")
+            return f"{updates}, held-out loss {loss:.3g}"
+        return f"{steps}, {updates}" + (f", score {np.mean(scores):.1f}" if scores else "")
 
     def advance(self, collect: bool = True) -> None:
         """One update if one is due, else one step of one environment. Without `collect`, an update in any case."""
@@ -93,6 +96,7 @@ class Trainer:
             self.log(game)
 
     def update(self, collecting: bool = True) -> None:
+        """Draw a batch, learn from it, and count that. While a GPU learns, the host draws and collects for the next."""
         model, settings = self.model, self.settings
         if model.device.type == "cpu":
             keep_freed_memory()
@@ -100,41 +104,26 @@ class Trainer:
             self.collector.choose()  # now, since acting would have to wait for the update
         if self.drawn and self.drawn.batch.mask is None and self.replay.has_masks:  # the first has come since
             self.drawn = None
-        try:
-            with self._undone_by_ctrl_c():
-                drawn, self.drawn = self.drawn or model.sample(self.replay), None
-                self.learner.applying = True
-                if settings.gain:
-                    keep_calibrated(model, self.replay, drawn.batch.observation, self.updates)
-                model.calibrate(self.replay, drawn.batch, not self.updates)
-                self.learner.applying = self.graphed  # a graph cannot be stopped half-way
-                with self.rng.active(model.own_parts, training=True, lend=settings.compile):
-                    result = self.learn(model, drawn.batch)
+        with self._uninterrupted():
+            drawn, self.drawn = self.drawn or model.sample(self.replay), None
+            model.calibrate(self.replay, drawn.batch, self.updates)
+            with self.rng.active(model.own_parts, training=True, lend=settings.compile):
+                result = self.learn(model, drawn.batch)
             try:
-                if self.draws_ahead:
-                    self.drawn = model.sample(self.replay)
-                    self.learner.applying = False  # an environment may hang, and the update is counted even so
-                    if collecting:
+                self.drawn = model.sample(self.replay) if self.draws_ahead else None
+                if self.draws_ahead and collecting:
+                    with self._uninterrupted(False):  # an environment may hang
                         self.collector.play()
             finally:
-                self.learner.applying = True
                 self._count(result, drawn, settings.batch_size * settings.batch_length * collecting)
-        finally:
-            self.learner.applying = False
 
     @contextlib.contextmanager
-    def _undone_by_ctrl_c(self) -> Iterator[None]:
-        """Put back all that an update has moved before its weights change, so that the next try is the same update."""
-        replay, self.learner.buffers_before = self.replay, []
-        streams, before = self.rng.state_dict(), (self.drawn, replay.fresh.copy(), replay.random.bit_generator.state)
+    def _uninterrupted(self, updating: bool = True) -> Iterator[None]:
+        before, self.updating = self.updating, updating
         try:
             yield
-        except KeyboardInterrupt:
-            self.rng.load_state_dict(streams)
-            self.drawn, replay.fresh, replay.random.bit_generator.state = before
-            for buffer, value in self.learner.buffers_before:
-                buffer.detach().copy_(value)
-            raise
+        finally:
+            self.updating = before
 
     def _count(self, result: Result, drawn: Drawn, replayed: float) -> None:
         """This waits for the device."""
@@ -208,6 +197,8 @@ def _choose(act: Callable[..., Any], model: Model, rng: Rng, *step: Any) -> tupl
 
 
 @torch.no_grad()
-def _act(model: Model, state: State, last: Any, packed: Any, is_first: Any, mask: Any) -> tuple[State, torch.Tensor]:
+def _act(
+    chances: torch.Tensor, model: Model, state: State, last: Any, packed: Any, is_first: Any, mask: Any
+) -> tuple[State, torch.Tensor]:
     state, chosen = model.act(state, last, packed, is_first, mask)
-    return state, explore(model, chosen, last, is_first, mask)
+    return state, explore(model, chances, chosen, last, is_first, mask)

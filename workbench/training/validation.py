@@ -7,9 +7,10 @@ import torch
 
 from workbench.data.episode import Episode
 from workbench.data.recorded import checked_steps
-from workbench.models.base import Batch, Model
+from workbench.models.base import Model
 from workbench.models.observations import Packed
 from workbench.models.rng import Rng
+from workbench.models.sequences import Batch
 
 EVERY = 100  # updates between two measurements
 BATCHES, CONTEXT = 4, 32  # the context is the steps that are only watched, before each sequence

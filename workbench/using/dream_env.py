@@ -11,8 +11,9 @@ from workbench.data.episode import stack, take
 from workbench.data.masks import KEY, legal_actions
 from workbench.envs.wrappers import layers
 from workbench.models import nested
-from workbench.models.base import Model, each
+from workbench.models.base import Model
 from workbench.models.rng import Rng
+from workbench.models.sequences import each
 from workbench.using import inference
 
 METADATA: dict[str, Any] = {"render_modes": ["rgb_array"], "render_fps": 15}
@@ -106,10 +107,10 @@ class DreamVectorEnv(gym.vector.VectorEnv):
 
         dreamed = inference.decode(self.model, features, self._first, np.arange(self.num_envs))
         self._observations = nested.build(self.single_observation_space, leaf)
-        if not (self.model.has_masks or self._first_masks.any()):
+        if not (self.model.has("predict_legal") or self._first_masks.any()):
             return self._observations, {}
         legal = np.ones_like(self._first_masks)
-        if self.model.has_masks:
+        if self.model.has("predict_legal"):
             legal = self.model.predict_legal(features).numpy(force=True)
         legal = np.where((self._ages == 0)[:, None] & self._first_masks.any(1, keepdims=True), self._first_masks, legal)
         masks = legal[:, self.model.actions.choices].astype(np.int8)

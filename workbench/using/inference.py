@@ -14,10 +14,11 @@ from workbench.checks import check_memory
 from workbench.data.episode import Episode, lengths, take, time_first
 from workbench.envs.recordings import Classes, SeenRange
 from workbench.models import nested
-from workbench.models.base import Model, State, each
+from workbench.models.base import Model
+from workbench.models.nn.shapes import shaped
 from workbench.models.observations import Packed
-from workbench.models.parts import shaped
 from workbench.models.rng import Rng
+from workbench.models.sequences import State, each
 
 CHUNK = 256  # steps encoded or decoded at a time, which bounds the memory that a long episode takes
 

@@ -49,7 +49,7 @@ class Step(nn.Module):
 def onnx_policy(model: Model, greedy: bool) -> bytes:
     model.require("policy")
     extra("onnxscript", "onnx")
-    if model.replay_fields:
+    if model.codec:
         raise ValueError("The tile model's agent cannot be written as ONNX. Train one with preset='grid' or 'quick'.")
     with turn(model.own_parts):
         step = Step(copy.deepcopy(model).cpu().requires_grad_(False), greedy).eval()
@@ -57,7 +57,7 @@ def onnx_policy(model: Model, greedy: bool) -> bytes:
     for key in model.observations.keys:
         name = "observation" + f"/{key.name}" * bool(key.path)
         inputs[name] = torch.from_numpy(np.array(copy.deepcopy(key.space).sample(), key.space.dtype))
-    if model.has_masks:
+    if model.has("predict_legal"):
         inputs["action_mask"] = torch.ones(len(model.actions.choices), dtype=torch.int8)
     leaves = nested.leaves(model.actions.space, "")
     outputs = [*(f"action/{name}".rstrip("/") for name in leaves), "next_state"]

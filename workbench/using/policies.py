@@ -49,9 +49,9 @@ class Policy:
         agent = self.agent
         agent.require("policy")
         legal = legal_actions(agent.actions, observation, info)
-        if legal is None and info is not None and agent.has_masks:
+        if legal is None and info is not None and agent.has("predict_legal"):
             legal = np.ones(agent.actions.width, bool)
-        elif legal is None and agent.has_masks and self.state is None:
+        elif legal is None and agent.has("predict_legal") and self.state is None:
             warnings.warn(
                 "This environment has an action_mask in its info. Without it the agent has to guess which actions "
                 "are legal, so call policy(observation, info).",

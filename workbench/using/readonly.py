@@ -15,8 +15,9 @@ from workbench.data.episode import Episode
 from workbench.envs.games import Game
 from workbench.envs.source import Visit
 from workbench.models import nested
-from workbench.models.base import Model, State, each
+from workbench.models.base import Model
 from workbench.models.rng import turn
+from workbench.models.sequences import State, each
 from workbench.using import dream_env, inference, policies
 from workbench.using.inference import looking
 from workbench.using.policies import Policy

@@ -13,8 +13,7 @@ from workbench.data.episode import Episode
 from workbench.envs.recordings import Classes
 from workbench.experiment import Experiment
 from workbench.models.nested import pick
-from workbench.models.scaling import Scale
-from workbench.training.calibration import SAMPLE_STEPS
+from workbench.models.standardising import SAMPLE_STEPS, Standardised
 from workbench.views.view import Chart, View, counted
 
 
@@ -57,11 +56,12 @@ def usual_variance(exp: Experiment, name: str, values: np.ndarray) -> float:
     That of one episode's packed `values` is the last resort, since it vanishes where an agent holds still.
     """
     for scale in exp.agent.encoder.modules():
-        if isinstance(scale, Scale) and scale.name == name and scale.calibrated:
+        if isinstance(scale, Standardised) and scale.name == name and scale.calibrated:
             return float((scale.deviation.double().square() * (scale.deviation != 1)).mean())
     if (replay := exp.trainer.replay).added.sum() > len(replay.added):
         # Far into each stream, since a game may open with a still picture.
-        values = exp.agent.decompress(replay.spread(SAMPLE_STEPS, oldest=SAMPLE_STEPS))[name].numpy(force=True)
+        sample = replay.spread(SAMPLE_STEPS, oldest=SAMPLE_STEPS)
+        values = (exp.agent.codec.decode(sample) if exp.agent.codec else sample)[name].numpy(force=True)
     return float(values.var(0, dtype=float).mean())
 
 

@@ -16,8 +16,8 @@ from torch import Tensor
 from workbench.checks import Count, Index, checked
 from workbench.data.episode import Episode, take
 from workbench.experiment import Experiment
-from workbench.models.base import State, each
-from workbench.models.distributions import kl
+from workbench.models.nn.distributions import kl
+from workbench.models.sequences import State, each
 from workbench.using import inference
 from workbench.views.comparing import Decoded, frames, side_by_side, viewable
 from workbench.views.view import Bars, Chart, View, between, counted

@@ -16,7 +16,7 @@ from workbench.data.masks import legal_actions
 from workbench.envs.offscreen import render_offscreen
 from workbench.envs.recordings import NO_SIMULATOR
 from workbench.experiment import Experiment
-from workbench.models.distributions import Categorical
+from workbench.models.nn.distributions import Categorical
 from workbench.using import inference, policies
 from workbench.using.controls import Controls
 from workbench.views.comparing import side_by_side

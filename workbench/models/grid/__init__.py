@@ -4,12 +4,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from workbench.models.agent import Agent
-from workbench.models.base import State
+from workbench.models.dreamer import DreamerV3
+from workbench.models.dreamer.settings import widths
+from workbench.models.grid.blind import Blind, BlindSettings
+from workbench.models.grid.lookahead import Lookahead, LookaheadSettings
 from workbench.models.grid.networks import GridDecoder, GridDynamics, GridEncoder, OnSummary, grid_of
-from workbench.models.heads import TwoHotHead
+from workbench.models.grid.oversampling import Oversampling, OversamplingSettings
+from workbench.models.nn.decoders import Decoder
+from workbench.models.nn.encoders import Encoder
+from workbench.models.nn.heads import favour_small_bins
 from workbench.models.observations import Observations
-from workbench.models.presets import SIZES, widths
+from workbench.models.sequences import State, Terms
+from workbench.models.standardising import Standardising, StandardisingSettings
 
 PRESET = dict(
     model="grid",
@@ -37,13 +43,19 @@ PRESET = dict(
 )
 
 
-class Grid(Agent):
+class GridSettings(BlindSettings, OversamplingSettings, StandardisingSettings, LookaheadSettings):
+    pass
+
+
+class Grid(Lookahead, Blind, Oversampling, Standardising, DreamerV3):
     """DreamerV3's heads and losses around the grid's networks. With a dynamics of your own, only the encoder stays."""
 
+    settings_class = GridSettings
+    settings: GridSettings
     presets = {"grid": PRESET}
-    sizes = SIZES | {"grid": widths(deter=48, hidden=128, classes=8, depth=32, units=128, stoch=1, layers=1)}
-    loss_scales = Agent.loss_scales | {"chance": 0.3}
-    action_weights = ("actor.head.heads", "rssm.action", "memory.rewards")
+    sizes = {"grid": widths(deter=48, hidden=128, classes=8, depth=32, units=128, stoch=1, layers=1)}
+    loss_scales = {"chance": 0.3}
+    action_weights = ("actor.head.heads", "rssm.action")
 
     @classmethod
     def suits(cls, observations: Observations) -> bool:
@@ -52,25 +64,32 @@ class Grid(Agent):
     def describe(self) -> str:
         return "a grid of cells (not DreamerV3's RSSM)" if self._has_cells else super().describe()
 
-    def make_encoder(self) -> nn.Module:
-        return GridEncoder(self.observations, self.settings)
+    def make_encoder(self, own: nn.Module | None) -> Encoder:
+        return super().make_encoder(GridEncoder(self.observations, self.settings) if own is None else own)
 
-    def make_dynamics(self, tokens: int) -> nn.Module:
+    def make_dynamics(self, own: nn.Module | None, tokens: int) -> Any:
+        if own is not None:
+            return super().make_dynamics(own, tokens)
         return GridDynamics(tokens, self.actions.width, self.settings, grid_of(self.observations.images))
 
-    def make_decoder(self) -> nn.Module | None:
-        return GridDecoder(self.observations, self.rssm, self.settings) if self._has_cells else None
+    def make_decoder(self, own: nn.Module | None) -> Decoder:
+        is_ours = self._has_cells and own is None
+        return super().make_decoder(GridDecoder(self.observations, self.rssm, self.settings) if is_ours else own)
+
+    def observe_or_imagine(self, state: State, action: Tensor, tokens: Tensor, blind: Tensor) -> tuple[State, Terms]:
+        if self._has_cells:
+            return self.rssm.observe_or_imagine(state, action, tokens, blind)
+        return super().observe_or_imagine(state, action, tokens, blind)
 
     @property
-    def head_width(self) -> int:
+    def head_width(self) -> int:  # type: ignore[override]
         return self.settings.units if self._has_cells else self.width
 
     def make_head(self, kind: Any, *arguments: Any) -> nn.Module:
         head = super().make_head(kind, *arguments)
         if not self._has_cells:
             return head
-        if isinstance(head, TwoHotHead):
-            head.favour_the_centre()
+        favour_small_bins(head)
         return OnSummary(self.head_width, head)
 
     @property

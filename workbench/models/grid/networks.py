@@ -6,16 +6,16 @@ a code z of its patch of the picture. Tensors here are (rows, cells, channels), 
 
 import math
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from workbench.models.base import State
-from workbench.models.distributions import LatentProbs, sample_one_hot
-from workbench.models.layers import Linear, Output, initial_weight, mlp
+from workbench.models.nn.distributions import LatentProbs, sample_one_hot
+from workbench.models.nn.layers import Linear, Output, initial_weight, mlp
 from workbench.models.observations import ImageKey, Observations
-from workbench.settings import Settings
+from workbench.models.sequences import State
 
 MOST_CELLS = 8  # along each side, so a larger image has larger patches
 DYN_SCALE = 3.0  # of the mean squared error of the predicted codes, in units of the gain
@@ -100,7 +100,7 @@ class Code(nn.Module):
 class GridEncoder(nn.Module):
     """A code for each patch. The code of the other keys is repeated in every cell, after it."""
 
-    def __init__(self, observations: Observations, sizes: Settings) -> None:
+    def __init__(self, observations: Observations, sizes: Any) -> None:
         super().__init__()
         self.grid = grid_of(observations.images)
         if sizes.depth % 2 or sizes.stoch != 1:
@@ -132,7 +132,7 @@ class GridDynamics(nn.Module):
 
     sketch: Tensor
 
-    def __init__(self, tokens: int, actions: int, sizes: Settings, grid: Shape) -> None:
+    def __init__(self, tokens: int, actions: int, sizes: Any, grid: Shape) -> None:
         super().__init__()
         self.sizes, self.grid, cells = sizes, grid, math.prod(grid)
         if tokens % cells:
@@ -152,7 +152,7 @@ class GridDynamics(nn.Module):
         self.hints, self.guesses = Map(hidden, narrow // 2), Map(hidden, (1 + sizes.classes) * SKETCH, 0.01)
         self.register_buffer("sketch", nn.init.orthogonal_(torch.empty(self.split[1], SKETCH)))
         logits = *mlp(narrow // 2, hidden, 1), Linear(hidden, sizes.classes, 0)
-        self.prior = nn.Sequential(*logits, LatentProbs(sizes.classes))
+        self.prior = nn.Sequential(*logits, LatentProbs(sizes.classes, sizes.unimix))
         self.chance = Map(sizes.classes, hidden)
         self.summary = Summary(grid, channels, sizes)
 
@@ -228,7 +228,7 @@ class Summary(nn.Module):
 
     moments: Tensor
 
-    def __init__(self, grid: Shape, channels: int, sizes: Settings) -> None:
+    def __init__(self, grid: Shape, channels: int, sizes: Any) -> None:
         super().__init__()
         y, x = torch.meshgrid(*(torch.linspace(-1.5, 1.5, count) for count in grid), indexing="ij")
         moments = torch.stack([torch.ones_like(x), x, y]).flatten(1) * 4 / x.numel()
@@ -258,7 +258,7 @@ class OnSummary(nn.Module):
 class GridDecoder(nn.Module):
     """Each cell draws its own patch, and the other keys are read from the mean cell."""
 
-    def __init__(self, observations: Observations, dynamics: GridDynamics, sizes: Settings) -> None:
+    def __init__(self, observations: Observations, dynamics: GridDynamics, sizes: Any) -> None:
         super().__init__()
         self.grid, self.shape = dynamics.grid, dynamics.shape
         self.images = {key.name: key.shape for key in observations.images}

@@ -5,62 +5,43 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from workbench.models.actions import Actions
-from workbench.models.base import Batch, Losses, Model, Rate, State, Terms
+from workbench.models.base import Losses, Model, Rate
 from workbench.models.observations import Observations, Packed
-from workbench.models.presets import widths
+from workbench.models.sequences import Batch, State, Terms
 from workbench.models.tiles.agent import Player, agent_losses, notice
 from workbench.models.tiles.dictionary import Dictionary
-from workbench.models.tiles.losses import WINDOW, world_losses
+from workbench.models.tiles.losses import LOSSES, WINDOW, world_losses
+from workbench.models.tiles.replaying import Codec, prioritised
 from workbench.models.tiles.scene import Scene
+from workbench.models.tiles.settings import PRESET, SIZES, LapseSettings, TileSettings
 from workbench.models.tiles.world import OLDEST, PAST, World, advanced
-from workbench.settings import Settings
 
-PRESET = dict(
-    model="tiles",
-    size="tiles",
-    envs=32,
-    explorer_share=0.125,
-    lapse_share=0.375,
-    prefill=4096,
-    replay_size=400_000,
-    train_ratio=24.0,
-    batch_size=128,
-    batch_length=6,
-    discount=0.98,
-    return_lambda=0.9,
-    entropy=0.03,
-    lr=3e-3,
-    muon_lr=0.02,
-    warmup=20,
-    lr_decay=4000,
-    actor_lr_share=0.7,
-    slow_rate=0.02,
-    log_every=50,
-)
-MOST_ENTRIES, MOST_CELLS = 2**14, 2**14
+MOST_CELLS = 2**14
 WEIGHT_DECAY = 0.02
 AVERAGED_SHARE = 0.05  # of the updates so far, over which the dream's weights are a moving average
-UNSEEN, LEAST, MOST = 1.5, 0.05, 8.0  # the priority of a new frame, and the bounds of the others', in nats
 
 
-class Tiles(Model):
+class Lapsing(Model):
+    settings_class = LapseSettings
+
+
+class Tiles(Lapsing):
     """Its features are the last two frames' tiles, the last action, the reward, and the chance of an ending."""
 
-    presets = {"tiles": PRESET}
-    sizes = {"tiles": widths(deter=8, hidden=96, classes=2048, depth=16, units=128, stoch=1, layers=2)}
+    settings_class = TileSettings
+    settings: TileSettings
+    presets, sizes = {"tiles": PRESET}, SIZES
     loss_scales = {"world": 1.0}  # at 0, only the agent is computed
     task_statistics = ("scene.reward_sums", "scene.reward_counts")
     action_weights = ("world.act", "average.act", "player.act", "player.head", "slow.act", "slow.head")
     patience = 5000
-    agent_advice = "It is model-free, and sees two frames; a task that needs a longer memory suits preset='grid'."
     updates: Tensor
 
-    def __init__(self, observations: Observations, actions: Actions, settings: Settings, **parts: Any) -> None:
+    def __init__(self, observations: Observations, actions: Actions, settings: TileSettings, **parts: Any) -> None:
         super().__init__(observations, actions, settings)
         _check(observations, settings, parts)
         self.encoder = Dictionary(observations.images[0], settings.tile, settings.classes)
@@ -71,7 +52,7 @@ class Tiles(Model):
         self.scene, self.world = Scene(self.encoder), World(self.encoder, actions.width, settings)
         self.average = copy.deepcopy(self.world).requires_grad_(False)
         self.register_buffer("updates", torch.zeros((), dtype=torch.int64))
-        self.replay_fields = {f"obs/{self.encoder.name}": ((self.encoder.width,), np.int16)}
+        self.codec = Codec(self.encoder, self.scene)
         if not all(discrete for discrete, _ in actions.components):
             why = "Its agent needs discrete actions. Give your own or policy='random', or train with preset='grid'."
             self.lacks |= dict.fromkeys(["policy", "predict_value"], why)
@@ -174,18 +155,7 @@ class Tiles(Model):
         value, logits = (player or self.slow)(notice(self.encoder, self.scene, now.long(), before.long()), action)
         return value.view(features.shape[:-1]), logits.view(*features.shape[:-1], -1)
 
-    # Replay, which holds tiles, and for each step how badly it was last predicted.
-
-    def compress(self, step: Mapping[str, Any], before: Mapping[str, Any]) -> Mapping[str, Any]:
-        (field,) = self.replay_fields
-        if step[field].ndim == 1:
-            return step
-        frame, tiles = (torch.as_tensor(x[field], device=self.device) for x in (step, before))
-        self.scene.count(float(step["reward"]))
-        return {**step, field: self.encoder.learn(frame.byte(), tiles.long()).numpy(force=True)}
-
-    def decompress(self, packed: Packed) -> Packed:
-        return Packed({name: self.encoder.draw(tiles) for name, tiles in packed.items()})
+    # Replay holds, for each step, how badly it was last predicted.
 
     def to_replay(self, state: State) -> State:
         zeros = self._anchor.new_zeros(len(next(iter(state.values()))))
@@ -194,25 +164,20 @@ class Tiles(Model):
     # Learning.
 
     def sample(self, replay: Any) -> Any:
-        """Sequences for the agent, and as their `extra` half as many steps for the world, drawn by their last loss."""
+        """Sequences for the agent, and as their extra "frames" half as many steps for the world, by priority."""
+        sequences = super().sample(replay).batch
+        drawn = prioritised(replay, (self.settings.batch_size + 1) // 2, WINDOW)
+        return drawn._replace(batch=sequences._replace(extra={"frames": drawn.batch}))
 
-        def priority(slots: Any) -> np.ndarray:
-            surprise = replay.arrays["state/surprise"][slots]
-            return np.where(surprise > 0, surprise.clip(LEAST, MOST), UNSEEN)
-
-        sequences = replay.sample(self.settings.batch_size, self.settings.batch_length).batch
-        drawn = replay.prioritised((self.settings.batch_size + 1) // 2, WINDOW, priority)
-        return drawn._replace(batch=sequences._replace(extra=drawn.batch))
-
-    def calibrate(self, replay: Any, batch: Batch, first: bool) -> None:
+    def calibrate(self, replay: Any, batch: Batch, updates: int) -> None:
         """Ever more seldom, since the networks read a frame by how it differs from the usual one."""
-        if first or (updates := int(self.updates)) & (updates - 1) == 0:
+        if not updates or (count := int(self.updates)) & (count - 1) == 0:
             self.scene.fit(self.encoder, replay.spread(1000)[self.encoder.name].long(), first=not self.updates)
 
     def losses(self, batch: Batch) -> Losses:
-        losses = Losses({}, {name: value[:, None] for name, value in batch.extra.start.items()})
-        if self.loss_scale("world") or not self.has("policy"):
-            losses = world_losses(self.world, self.encoder, self.scene, batch.extra)
+        losses = Losses({}, {name: value[:, None] for name, value in batch.extra["frames"].start.items()})
+        if self._learns_world or not self.has("policy"):
+            losses = world_losses(self.world, self.encoder, self.scene, batch.extra["frames"])
         if not self.has("policy"):
             return losses
         terms, metrics = agent_losses((self.player, self.slow), self.encoder, self.scene, batch, self.settings)
@@ -234,16 +199,23 @@ class Tiles(Model):
 
     def after_update(self, applied: Tensor) -> None:
         self.updates += applied
-        pairs: list[Any] = [(self.average, self.world, 1 / (1 + AVERAGED_SHARE * self.updates))]
-        for slow, fast, rate in pairs + (
-            [(self.slow, self.player, self.settings.slow_rate)] if self.has("policy") else []
-        ):
-            share = applied * rate
-            for old, new in zip(slow.parameters(), fast.parameters(), strict=True):
-                old.lerp_(new, share)
+        if self._learns_world:
+            _follow(self.average, self.world, applied / (1 + AVERAGED_SHARE * self.updates))
+        if self.has("policy") and self.loss_scale("agent"):
+            _follow(self.slow, self.player, applied * self.settings.slow_rate)
+
+    @property
+    def _learns_world(self) -> bool:
+        return any(self.loss_scale(f"world/{name}") for name in LOSSES)
 
 
-def _check(observations: Observations, settings: Settings, parts: Mapping[str, Any]) -> None:
+def _follow(slow: nn.Module, fast: nn.Module, share: Tensor) -> None:
+    for old, new in zip(slow.parameters(), fast.parameters(), strict=True):
+        if new.requires_grad:
+            old.lerp_(new, share)
+
+
+def _check(observations: Observations, settings: TileSettings, parts: Mapping[str, Any]) -> None:
     if not Tiles.suits(observations):
         keys = ", ".join(f"{key.name!r} ({key.kind})" for key in observations.keys)
         fix = (
@@ -254,7 +226,5 @@ def _check(observations: Observations, settings: Settings, parts: Mapping[str, A
         raise ValueError(f"The tile model takes one image, and this observation has {keys}. Use {fix}.")
     if parts:
         raise ValueError(f"The tile model has no place for {', '.join(parts)}. Use preset='grid' or 'quick' for that.")
-    if settings.classes > MOST_ENTRIES or settings.batch_length < 3 or not settings.entropy:
-        raise ValueError(
-            f"The tile model needs classes up to {MOST_ENTRIES:,}, batch_length from 3 and entropy above 0."
-        )
+    if (settings.tile or 0) > (side := max(observations.images[0].shape[:2])):
+        raise ValueError(f"tile={settings.tile:,} is larger than the image, whose longer side is {side}. Lower it.")

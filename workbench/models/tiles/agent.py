@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from workbench.models.base import Batch, Terms
-from workbench.models.distributions import Categorical, Joint, symlog
-from workbench.models.layers import Linear, Output
+from workbench.models.nn.distributions import Categorical, Joint, symlog
+from workbench.models.nn.layers import Linear, Output
+from workbench.models.sequences import Batch, Terms
 from workbench.models.tiles.dictionary import Dictionary
 from workbench.models.tiles.scene import Scene
+from workbench.models.tiles.settings import TileSettings
 from workbench.models.tiles.world import Block, cosines, normed
-from workbench.settings import Settings
 
 NOTICED, SHAPES = 32, 48  # cells that it reads of a frame; the width in which it reads each
 FAINT = 0.05 * 255  # the difference in a tile's values below which it is not scaled up
@@ -50,7 +50,7 @@ class Player(nn.Module):
 
     waves: Tensor
 
-    def __init__(self, dictionary: Dictionary, components: Sequence[tuple[bool, int]], settings: Settings) -> None:
+    def __init__(self, dictionary: Dictionary, components: Sequence[tuple[bool, int]], settings: TileSettings) -> None:
         super().__init__()
         self.widths, width = [count for _, count in components], settings.hidden
         self.register_buffer("waves", F.pad(cosines(dictionary.grid, width), (0, 0, 0, 1)))
@@ -72,7 +72,7 @@ class Player(nn.Module):
 
 
 def agent_losses(
-    players: Sequence[Player], dictionary: Dictionary, scene: Scene, batch: Batch, settings: Settings
+    players: Sequence[Player], dictionary: Dictionary, scene: Scene, batch: Batch, settings: TileSettings
 ) -> tuple[Terms, Terms]:
     """The loss and metrics of the first of two `players`, whose targets come from the second.
 

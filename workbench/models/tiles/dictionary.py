@@ -1,6 +1,8 @@
 """Frames as grids of tiles, each an entry in a dictionary of real patches (after Dedieu et al., 2025)."""
 
+import copy
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -37,6 +39,7 @@ class Dictionary(nn.Module):
         self.register_buffer("squares", torch.zeros(capacity))
         self.register_buffer("size", torch.ones((), dtype=torch.int64))
         self.register_buffer("debt", torch.zeros(capacity, dtype=torch.float64))
+        self._host: tuple[int | None, Any] = None, None
 
     def forward(self, packed: Packed) -> Tensor:
         """The (..., cells) tiles of (..., height, width, channels) frames. Replay's are tiles already."""
@@ -51,7 +54,25 @@ class Dictionary(nn.Module):
         return tiles.gather(0, latest).view(*frames.shape[:-3], -1).float()
 
     def learn(self, frame: Tensor, before: Tensor) -> Tensor:
-        """The tiles of one frame, for which entries may be added. The tiles `before` it only save time."""
+        """The tiles of one frame on the host, for which entries may be added. The tiles `before` it only save time.
+
+        Learning reads values at every turn, so on a GPU it is done by a copy on the host, which the buffers follow.
+        """
+        if self.size.is_cpu:
+            return self._learn(frame, before)
+        version, host = self._host
+        if version != self.size._version:  # something else has written the buffers, as loading does
+            self._host = (None, None)
+            host = copy.deepcopy(self).cpu()
+        size, tiles = int(host.size), host._learn(frame, before)
+        self.debt.copy_(host.debt, non_blocking=True)
+        if host.size > size:
+            for name in "entries", "squares", "size":
+                self.get_buffer(name).copy_(host.get_buffer(name), non_blocking=True)
+        self._host = self.size._version, host
+        return tiles
+
+    def _learn(self, frame: Tensor, before: Tensor) -> Tensor:
         patches, tiles = self.cut(frame[None])[0].float(), before.clone()
         (cells,) = (patches != self.entries.index_select(0, before)).any(-1).nonzero(as_tuple=True)
         patches = patches.index_select(0, cells)

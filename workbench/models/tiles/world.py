@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from workbench.models import rng
-from workbench.models.base import State
-from workbench.models.layers import Linear, Output
+from workbench.models.nn.layers import Linear, Output
+from workbench.models.sequences import State
 from workbench.models.tiles.dictionary import Dictionary
 from workbench.models.tiles.scene import REWARD_CLASSES, Scene
-from workbench.settings import Settings
+from workbench.models.tiles.settings import TileSettings
 
 PAST, REACH = 3, 2  # frames that a cell reads, and cells each way
 AROUND = (2 * REACH + 1) ** 2
@@ -70,7 +70,7 @@ class Context(NamedTuple):
 class World(nn.Module):
     neighbours: Tensor  # (cells, AROUND). The number of cells stands for the outside
 
-    def __init__(self, dictionary: Dictionary, actions: int, settings: Settings) -> None:
+    def __init__(self, dictionary: Dictionary, actions: int, settings: TileSettings) -> None:
         super().__init__()
         self.grid, cells, (entries, values) = dictionary.grid, dictionary.width, dictionary.entries.shape
         width, depth, window = settings.units, settings.depth, 2 * REACH + 1
@@ -148,8 +148,8 @@ class World(nn.Module):
     def dream(self, dictionary: Dictionary, scene: Scene, state: State, action: Tensor) -> State:
         """Draw the reward, then each cell given those before it, so that a ball lands in one place.
 
-        All cells are drawn at once, and again with the same luck wherever an earlier neighbour has since changed. That
-        soon settles on the frame that drawing them one by one would give.
+        All cells are drawn at once, and again with the same uniforms wherever an earlier neighbour has since changed.
+        That soon settles on the frame that drawing them one by one would give.
         """
         context, now = self.context(dictionary, scene, state, action), state["tiles"][:, -1]
         reward = scene.rewards[draw(context.rewards, rng.uniform((len(now),), now.device), cut=0)]
@@ -157,15 +157,15 @@ class World(nn.Module):
         active[:, 0] = True  # so that there is one
         all_rows, all_cells = active.nonzero(as_tuple=True)
         past = self.from_past(context, state, reward.sign(), all_rows, all_cells)
-        luck, following = rng.uniform((len(past), 3), now.device), now.clone()
+        uniforms, following = rng.uniform((len(past), 3), now.device), now.clone()
         due = torch.arange(len(past) * bool(dictionary.size > 1), device=now.device)
         while len(due):
             rows, cells = all_rows[due], all_cells[due]
             hidden, tiles = self.hidden(context, past[due], following, rows, cells), now[rows, cells]
-            (at,) = draw(F.pad(self.change(hidden), (1, 0)), luck[due, 0], CUT).nonzero(as_tuple=True)
+            (at,) = draw(F.pad(self.change(hidden), (1, 0)), uniforms[due, 0], CUT).nonzero(as_tuple=True)
             own, usual = state["tiles"][rows[at], :, cells[at]], scene.usual[cells[at]]
             logits = self.choices(context, hidden[at], own, usual, dictionary.size)
-            tiles[at] = draw_entry(logits, usual, luck[due[at], 1:])
+            tiles[at] = draw_entry(logits, usual, uniforms[due[at], 1:])
             new, stale = tiles != following[rows, cells], F.pad(torch.zeros_like(active), (0, 1))
             following[rows, cells], stale[rows[new, None], self.neighbours[cells[new], -EARLIER:]] = tiles, True
             (due,) = stale[all_rows, all_cells].nonzero(as_tuple=True)
@@ -193,14 +193,14 @@ class World(nn.Module):
         return data | dict(side=dictionary.side, grid=self.grid, PAST=PAST, OLDEST=OLDEST, NOTICED=NOTICED, CUT=CUT)
 
 
-def draw_entry(logits: Tensor, usual: Tensor, luck: Tensor) -> Tensor:
+def draw_entry(logits: Tensor, usual: Tensor, uniforms: Tensor) -> Tensor:
     """First whether it is the `usual` one. Else the cut would favour that over a thing's many looks, and erase it."""
     others = logits.scatter(1, usual[:, None], NEVER)
     kinds = torch.cat([others.logsumexp(1, keepdim=True), logits.gather(1, usual[:, None])], 1)
-    return usual.where(draw(kinds, luck[:, 0], CUT) > 0, draw(others, luck[:, 1], CUT))
+    return usual.where(draw(kinds, uniforms[:, 0], CUT) > 0, draw(others, uniforms[:, 1], CUT))
 
 
-def draw(logits: Tensor, luck: Tensor, cut: float) -> Tensor:
+def draw(logits: Tensor, uniforms: Tensor, cut: float) -> Tensor:
     odds = (logits - logits.amax(-1, keepdim=True)).clamp(min=-50).exp()
     total = (odds * (odds > max(cut, 1e-20))).cumsum(-1)
-    return torch.searchsorted(total, (1 - luck[:, None]) * total[:, -1:])[:, 0]
+    return torch.searchsorted(total, (1 - uniforms[:, None]) * total[:, -1:])[:, 0]

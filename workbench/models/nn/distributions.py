@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from workbench.models import rng
 
-UNIMIX = 0.01
 LARGEST_BIN = math.expm1(20)  # of the two-hot heads
 
 
@@ -40,15 +39,15 @@ def sample_normal(mean: Tensor, deviation: Tensor) -> Tensor:
 
 
 class LatentProbs(nn.Module):
-    """Flat logits to (..., stoch, classes) probabilities, mixed with a little of the uniform distribution."""
+    """Flat logits to (..., stoch, classes) probabilities, of which a share `unimix` is uniform."""
 
-    def __init__(self, classes: int) -> None:
+    def __init__(self, classes: int, unimix: float) -> None:
         super().__init__()
-        self.classes = classes
+        self.classes, self.unimix = classes, unimix
 
     def forward(self, logits: Tensor) -> Tensor:
         probs = logits.float().unflatten(-1, (-1, self.classes)).mT.softmax(-2).mT  # a CPU is slow on a short last axis
-        return (1 - UNIMIX) * probs + UNIMIX / self.classes
+        return (1 - self.unimix) * probs + (self.unimix / self.classes or 1e-20)  # never 0, whose log the KL takes
 
 
 def sample_latent(probs: Tensor) -> Tensor:
@@ -87,6 +86,20 @@ class TwoHot:
         share = ((target - self.bins[below]) / (self.bins[above] - self.bins[below])).clamp(0, 1)
         log_probs = self.logits.log_softmax(-1).gather(-1, torch.cat([below, above], -1))
         return -(torch.cat([1 - share, share], -1) * log_probs).sum(-1)
+
+
+class Huber:
+    """One number, learnt by the authors' soft Huber loss."""
+
+    def __init__(self, value: Tensor) -> None:
+        self.value = value
+
+    def mean(self) -> Tensor:
+        return self.value
+
+    def loss(self, *targets: Tensor) -> Tensor:
+        errors = torch.stack(targets, -1).detach() - self.value[..., None]
+        return ((errors.square() + 1).sqrt() - 1).sum(-1)
 
 
 class Categorical:

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from workbench.checks import check_memory
-from workbench.settings import BLOCKS
 
+BLOCKS = 8  # of a block-linear map
 KERNEL = 5
 NORM_EPSILON = 1e-4
 
@@ -129,3 +129,8 @@ def keep_magnitude(layer: Layer, spread: float) -> None:
 
 def mlp(inputs: int, units: int, layers: int) -> nn.Sequential:
     return nn.Sequential(*(Layer(units if index else inputs, units) for index in range(layers)))
+
+
+def as_matrices(weight: Tensor) -> Tensor:
+    """A block-linear map is a stack of matrices, and a convolution is one."""
+    return weight if weight.ndim == 3 else weight.flatten(1)[None]

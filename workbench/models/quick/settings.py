@@ -1,0 +1,65 @@
+"""The settings that `quick` adds to DreamerV3's. At their defaults, each is off."""
+
+from typing import Any, Literal
+
+from workbench.checks import NonNegative, Positive
+from workbench.models.dreamer.settings import DreamerSettings, widths
+from workbench.models.standardising import StandardisingSettings
+from workbench.settings import setting
+
+ImageNet = Literal["conv", "dense", "lines"]
+
+
+class QuickSettings(StandardisingSettings, DreamerSettings):
+    balance: bool = setting(False, "With gain, weights a key by the root of its size, and scales one-hots.", fixed=True)
+    reward_gain: Positive | None = setting(
+        None, "Standardises rewards and values, and weights rew and con.", fixed=True
+    )
+    linked_prior: bool = setting(False, "The prior draws each latent given those before it.", fixed=True)
+    memory: bool = setting(False, "Adds the losses recall and rew/ahead, and gates that help to remember.", fixed=True)
+    image_net: ImageNet = setting("conv", 'The image networks: the paper\'s "conv", "lines" or "dense".', fixed=True)
+    actor_lr_share: NonNegative = setting(1.0, "The actor's share of the learning rate.")
+
+    def unused(self) -> dict[str, str]:
+        unused = super().unused() | ({} if self.gain else {"balance": "a gain"})
+        return unused | ({"return_norm": "reward_gain=None, or preset='paper'"} if self.reward_gain else {})
+
+
+SIZES = {
+    "quick": widths(deter=128, hidden=64, classes=8, depth=4, units=64, stoch=16, layers=2),
+    "quick_pixels": widths(deter=128, hidden=128, classes=16, depth=4, units=128, stoch=32, layers=1),
+}
+
+PRESET: dict[str, Any] = dict(
+    size="quick",
+    bins=101,
+    linked_prior=True,
+    memory=True,
+    gain=50.0,
+    balance=True,
+    reward_gain=10.0,
+    rescale=True,
+    envs=16,
+    explorer_share=0.25,
+    prefill=2048,
+    train_ratio=12.0,
+    batch_size=32,
+    batch_length=6,
+    discount=0.99,
+    return_lambda=0.85,
+    horizon=8,
+    imagine_last=4,
+    entropy=0.03,
+    free_nats=0.0,
+    lr=5e-3,
+    muon_lr=0.02,
+    warmup=20,
+    lr_decay=500,
+    actor_lr_share=0.7,
+    slow_rate=0.3,
+    repval_loss=False,  # what follows an explorer's step says nothing of the actor's returns
+)
+FOR_IMAGES: dict[str, Any] = dict(size="quick_pixels", image_net="lines")
+WIDE, FOR_WIDE = 100, dict(hidden=128, units=128, layers=1)  # past so many numbers in all the vector keys
+# An agent needs a coarse state soon, but a log is there to be predicted. The last digits come as the rate falls.
+FOR_LOGS: dict[str, Any] = dict(gain=5000.0, lr_decay=100)
