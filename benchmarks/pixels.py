@@ -15,10 +15,10 @@ from pathlib import Path
 import numpy as np
 import pong
 from PIL import Image
-from workbench.analysis.measures import share
 
 import workbench as wb
 from workbench import views
+from workbench.analysis.measures import share
 from workbench.using.controls import Controls
 
 FRESH_SEED, AHEAD, EPISODES, STEPS = 1000, 10, 4, 400

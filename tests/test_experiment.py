@@ -16,7 +16,7 @@ from IPython.core.interactiveshell import InteractiveShell
 import workbench as wb
 from tests.common import nested_pendulum, same_weights, tiny, trained
 from workbench.models.parts import PARTS
-from workbench.settings import Settings
+from workbench.models.registry import FIELDS
 
 
 def test_train_goes_on_by_the_amount_given(capsys, tmp_path, monkeypatch):
@@ -214,7 +214,7 @@ def test_a_hint_needs_a_name_that_is_close():
 def test_shift_tab_explains_every_keyword_and_tab_completes_it():
     shell = InteractiveShell(user_ns={"wb": wb})
     shown = shell.object_inspect_text("wb.Experiment")
-    for name in [*PARTS, *Settings.model_fields]:
+    for name in [*PARTS, *FIELDS]:
         assert re.search(rf"^    {name}: \S+ \S+", shown, re.MULTILINE), name
     line = 'wb.Experiment("pong", ba'
     with provisionalcompleter():

@@ -21,7 +21,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import workbench as wb
 from tests.common import TINY, same_weights, trained
 from workbench.cli import flags, main
-from workbench.settings import Settings
+from workbench.models.registry import FIELDS
 
 SCRIPT = str(Path(sysconfig.get_path("scripts"), "workbench"))
 SMALL = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in TINY.items())
@@ -82,7 +82,7 @@ def wait_for(condition, process):
 @pytest.mark.slow
 def test_help_lists_every_setting():
     text = subprocess.check_output([sys.executable, "-m", "workbench", "train", "--help"], text=True)
-    assert all(f"--{name.replace('_', '-')} " in text for name in Settings.model_fields)
+    assert all(f"--{name.replace('_', '-')} " in text for name in FIELDS)
 
 
 @pytest.mark.slow

@@ -53,11 +53,18 @@ def test_a_replay_that_cannot_fit_is_refused_with_the_figure():
         wb.Experiment("pong", replay_size=1e9)
 
 
+def oversampled(replay, size, ending_share, event_share=0):
+    settings = dict(batch_size=size, ending_share=ending_share, event_share=event_share)
+    model = tiny(ending_share=0.5).agent
+    model.settings = model.settings.replace(settings)
+    return model.sample(replay).batch
+
+
 def test_a_share_of_each_batch_holds_an_ending_at_any_place():
     replay = filled([130, 40], 200)  # the first stream has wrapped round
-    assert not replay.sample(8, 4, 0.25).batch.is_terminal.any()
+    assert not oversampled(replay, 8, 0.25).is_terminal.any()
     replay.arrays["is_terminal"][[0, 0, 0, 1], [31, 101 % 100, 129 % 100, 20]] = True
-    batch = replay.sample(4000, 4, 0.25).batch
+    batch = oversampled(replay, 4000, 0.25)
     assert (batch.reward.diff() == 1).all()  # no sequence runs off either end of a ring
     assert batch.is_terminal[-1000:].any(1).all()
     assert batch.is_terminal[:-1000].any(1).float().mean() < 0.2
@@ -73,7 +80,7 @@ def test_weights_give_oversampled_steps_their_true_share(shares):
             step % 2, {"is_first": False, "is_terminal": random.random() < 0.01, "reward": random.random() < 0.02}
         )
     replay.fresh[:] = replay.added
-    batch = replay.sample(20_000, 4, *shares).batch
+    batch = oversampled(replay, 20_000, *shares)
     assert batch.is_terminal.float().mean() > 3 * replay.latest("is_terminal").mean()
     for name in "is_terminal", "reward":
         assert (batch.weight * getattr(batch, name)).mean() == pytest.approx(replay.latest(name).mean(), rel=0.1)

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.common import nested_pendulum, same_weights, trained, without_far_bins
-from workbench.models import layers, rssm
+from workbench.models import rssm
+from workbench.models.nn import layers
 from workbench.models.rng import Rng
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -1,7 +1,8 @@
 import pytest
 import torch
 from torch import nn
-from workbench.models.returns import lambda_return, percentiles
+from tests.models.test_whole_model import Latent
+from workbench.models.dreamer.returns import lambda_return, percentiles
 
 import workbench as wb
 from tests.common import nested_pendulum, same_weights, tiny, trained
@@ -44,6 +45,26 @@ def moved(**options):
 def test_a_scale_of_zero_shapes_nothing_but_the_decoder():
     scales = dict.fromkeys(["obs/observation", "rew", "con", "dyn", "rep", "repval", "recall", "policy", "value"], 0)
     assert {name.split(".")[0] for name in moved(loss_scales=scales)} == {"decoder"}
+
+
+@pytest.mark.parametrize("loss, part", [("policy", "actor"), ("value", "critic"), ("con", "continues")])
+def test_a_trained_weight_that_no_loss_reaches_stays_as_it_is(loss, part, tmp_path):
+    before = getattr(trained(folder=tmp_path, size="quick").agent, part)
+    exp = wb.Experiment.load(tmp_path, loss_scales={loss: 0}, device="cpu")
+    exp.train(updates=3, progress=False)
+    assert all(map(torch.equal, before.parameters(), getattr(exp.agent, part).parameters()))
+
+
+def test_with_every_scale_at_zero_training_says_so():
+    names = [name[5:] for name in trained(model=Latent).metrics.filter(like="loss/")]
+    with pytest.raises(ValueError, match="No loss with a scale above 0"):
+        trained(model=Latent, loss_scales=dict.fromkeys(names, 0))
+
+
+@pytest.mark.parametrize("preset", ["quick", "paper"])
+def test_the_objective_is_the_same_for_any_number_of_environments(preset):
+    names = [set(trained(preset=preset, updates=1, envs=envs).metrics.filter(like="loss/")) for envs in (1, 4)]
+    assert names[0] == names[1] and ("loss/repval" in names[0]) == (preset == "paper")
 
 
 def test_one_key_can_be_left_out_of_the_model():

@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from workbench.models.presets import PRESETS
+from workbench.models.quick.settings import PRESET
 
 import workbench as wb
 from tests.common import tiny
@@ -47,7 +47,7 @@ def test_the_same_call_and_a_sweep_find_a_run_whose_settings_came_from_its_space
 
 
 def test_muon_follows_the_learning_rate_unless_it_is_given(tmp_path):
-    lr, muon_lr = PRESETS["quick"]["lr"], PRESETS["quick"]["muon_lr"]
+    lr, muon_lr = PRESET["lr"], PRESET["muon_lr"]
     assert tiny(lr=lr / 10).settings.muon_lr == pytest.approx(muon_lr / 10)
     assert tiny(lr=lr / 10, muon_lr=0.5).settings.muon_lr == 0.5
     assert tiny(lr=0).settings.muon_lr is None and tiny(lr=lr / 10, muon_lr=None).settings.muon_lr is None

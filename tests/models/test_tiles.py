@@ -211,3 +211,12 @@ def test_the_shipped_pong_charges_a_miss_once():
         rewards = exp.rollout(exp.record(5), 5, np.full((4, 200), 2)).rewards  # the paddle stays at the top
     gaps = np.concatenate([np.diff(np.flatnonzero(row < 0)) for row in np.asarray(rewards)])
     assert set(np.unique(rewards)) <= {-1, 0, 1} and len(gaps) >= 4 and gaps.min() > 10
+
+
+@pytest.mark.parametrize("loss, still", [("world", ("world.", "average.")), ("agent", ("player.", "slow."))])
+def test_a_part_whose_losses_are_at_zero_stays_as_it_is(loss, still, tmp_path):
+    before = dict(trained(updates=30, folder=tmp_path).agent.named_parameters())
+    exp = wb.Experiment.load(tmp_path, Catch, loss_scales={loss: 0}, device="cpu")
+    exp.train(updates=3, progress=False)
+    moved = [name for name, weight in exp.agent.named_parameters() if not weight.equal(before[name])]
+    assert moved and not any(name.startswith(still) for name in moved)

@@ -14,7 +14,7 @@ import torch
 
 import workbench as wb
 from tests.common import nested_pendulum, same_weights, tiny, trained
-from workbench.models import presets
+from workbench.models.quick.settings import PRESET
 from workbench.runs import increments
 from workbench.runs.folder import RunFolder
 
@@ -352,7 +352,8 @@ def test_the_same_call_carries_on_from_a_gpu_and_under_a_changed_preset(recorded
     before = start(lr=1e-3, entropy=3e-4, lr_decay=1000, actor_lr_share=0.4, muon_lr=None, **on_gpu)
     before._run.call = {"preset": "quick", "given": ["lr", "seed", "size"]} if recorded else None
     before.save()
-    monkeypatch.setitem(presets.PRESETS, "quick", presets.PRESETS["quick"] | dict(horizon=7, units=24, envs=3))
+    for name, value in dict(horizon=7, units=24, envs=3).items():
+        monkeypatch.setitem(PRESET, name, value)
     for _ in range(2):
         (again := start(lr=1e-3)).save()
         assert again.settings == before.settings and again.settings.batch_size == 64
@@ -373,6 +374,37 @@ def test_a_changed_task_is_refused_with_the_ways_on(tmp_path):
     assert tiny(paying(1), folder=tmp_path).updates == 5
     wb.Experiment.load(tmp_path, paying(2), device="cpu").train(updates=1, progress=False)
     assert tiny(paying(2), folder=tmp_path).updates == 6
+
+
+class Corridor(gym.Env):
+    """Two steps to the right in a row lead to the goal."""
+
+    observation_space, action_space = gym.spaces.Box(0, 9, (1,)), gym.spaces.Discrete(4)
+
+    def __init__(self, prize, length):
+        self.prize, self.length = prize, length
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.time = 0, 0
+        return self.np_random.random(1, np.float32), {}
+
+    def step(self, action):
+        self.place, self.time = (self.place + 1) * (action == 1), self.time + 1
+        won = bool(self.place == 2)
+        return np.float32([self.place]), self.prize * won, won, self.time == self.length, {}
+
+
+@pytest.mark.parametrize("edit", [dict(prize=2), dict(length=3), dict(length=5)])
+@pytest.mark.parametrize("steps", [201, 202])
+def test_a_task_whose_games_now_end_otherwise_is_refused(edit, steps, tmp_path):
+    def start(prize=1, length=4):
+        return tiny(lambda: Corridor(prize, length), folder=tmp_path, envs=2, prefill=1000)
+
+    start().train(steps=steps, progress=False)
+    with pytest.raises(ValueError, match="has changed"):
+        start(**edit)
+    assert start().steps == steps
 
 
 @pytest.mark.parametrize("seeded", [False, True])

@@ -7,8 +7,8 @@ import torch
 from gymnasium import spaces
 
 import workbench as wb
-from workbench.analysis.measures import relative_error
 from tests.common import same_weights, tiny, trained
+from workbench.analysis.measures import relative_error
 from workbench.models.nn.scaling import Scale
 
 ANY = spaces.Box(-np.inf, np.inf, (1,), np.float64)

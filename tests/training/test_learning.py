@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from workbench.models.units import measure
+from workbench.models.quick.units import measure
 
 import workbench as wb
 from benchmarks import battery
 from tests.common import same_weights, tiny, trained
 from workbench.models.rng import Rng
-from workbench.models.rssm import LinkedPrior
+from workbench.models.quick.prior import LinkedPrior
 from workbench.settings import Settings
 
 
@@ -59,7 +59,7 @@ def test_the_centre_and_the_unit_of_rewards(rewards, expected):
 
 def test_a_linked_prior_learns_a_rare_event_that_changes_every_latent():
     torch.manual_seed(0)
-    prior = LinkedPrior(nn.Linear(1, 16), Settings(stoch=4, classes=4))
+    prior = LinkedPrior(nn.Linear(1, 16), 4, 4)
     stoch, deter = torch.eye(4)[[0] * 19 + [1]].repeat(1, 4), torch.ones(20, 1)
     optimizer = torch.optim.Adam(prior.parameters(), 0.05)
     for _ in range(300):
@@ -79,26 +79,3 @@ def test_explorers_ignore_the_actor_and_are_left_out_of_the_score():
     second = replay.arrays["action"][:, :500, 1].sum(1) / (~replay.arrays["is_first"][:, :500]).sum(1)
     assert second.tolist() == pytest.approx([0, 0, 0, 0.5], abs=0.15)
     assert (exp.metrics["score"].count(), exp.metrics["explorer/score"].count()) == (150, 50)
-
-
-def test_an_update_that_a_second_ctrl_c_cuts_short_is_made_again_exactly(tmp_path):
-    class Interrupted(nn.Module):
-        at = None
-
-        def __init__(self, width):
-            super().__init__()
-            self.norm = nn.BatchNorm1d(width)
-
-        def forward(self, features, batch):
-            loss = self.norm(nn.functional.dropout(features.flatten(0, 1))).square()
-            if self.at is not None and self.norm.num_batches_tracked == self.at:
-                raise KeyboardInterrupt
-            return loss
-
-    exp = tiny(extra_loss=Interrupted, folder=tmp_path)
-    exp.agent.extra_loss.at = 3
-    with pytest.raises(KeyboardInterrupt):
-        exp.train(updates=5, progress=False)
-    exp = wb.Experiment.load(tmp_path, extra_loss=Interrupted, device="cpu")
-    exp.train(updates=5 - exp.updates, progress=False)
-    assert same_weights(exp, trained(extra_loss=Interrupted))

@@ -18,8 +18,9 @@ def test_a_setting_past_its_limit_is_named(name):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        (dict(deter=800_000), "A layer of 8 × 100,192 × 100,000 weights"),
-        (dict(units=10**6, layers=2), "A layer of 1,000,000 × 1,000,000 weights"),
+        (dict(deter=8_000_000), "deter=8,000,000.*"),
+        (dict(stoch=10**7), "stoch=10,000,000.*"),
+        (dict(units=10**6, layers=2), "units=1,000,000.*"),
         (dict(batch_size=10**5, horizon=500, imagine_last=None), "batch_size=100000, batch_length=6, horizon=500"),
     ],
 )

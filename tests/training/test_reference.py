@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from workbench.models.agent import Agent
+from workbench.models.dreamer import DreamerV3
+from workbench.models.dreamer.settings import DreamerSettings
 
-from workbench.models import distributions
+from workbench.models.nn import distributions
 from workbench.models.actions import Actions
 from workbench.models.base import Rate
 from workbench.models.observations import Observations
@@ -25,7 +26,7 @@ pytestmark = pytest.mark.skipif(
     reason="the reference data is not part of this repository; set DREAMER_REFERENCE to its folder",
 )
 
-SETTINGS = Settings(deter=32, hidden=12, stoch=6, classes=5, depth=2, units=10, layers=3, horizon=4)
+SETTINGS = DreamerSettings(deter=32, hidden=12, stoch=6, classes=5, depth=2, units=10, layers=3, horizon=4)
 IMAGE, VECTOR = spaces.Box(0, 255, (64, 64, 3), np.uint8), spaces.Box(-np.inf, np.inf, (5,))
 CASES = {
     "vector_discrete": (dict(vector=VECTOR), spaces.Discrete(4)),
@@ -111,7 +112,7 @@ def names_under(data, prefix):
 def test_losses_and_gradients(case):
     data = dict(np.load(FOLDER / f"{case}.npz"))
     keys, action_space = CASES[case]
-    agent = Agent(Observations(spaces.Dict(**keys)), Actions(action_space), SETTINGS)
+    agent = DreamerV3(Observations(spaces.Dict(**keys)), Actions(action_space), SETTINGS)
     weights = {their_name(name, agent): weight for name, weight in agent.named_parameters()}
     assert set(weights) == names_under(data, "weights/")
     with torch.no_grad():

@@ -45,10 +45,10 @@ def training_steps(exp: Experiment, seed: int) -> list[Steps]:
     ]
     for first, end in np.random.default_rng(seed).permutation(parts):
         slots = streams[first:end], positions[first:end]
-        packed = exp.agent.decompress(replay.observations(slots))
+        packed = replay.decoded(replay.observations(slots))
         keys = {name: packed[name].flatten(1).numpy(force=True) for name in exp.agent.observations.shapes}
-        actions = inference.as_taken(exp.agent, torch.from_numpy(replay.arrays["action"][slots][1:]))
-        stretches.append(Steps(keys, actions.numpy(), replay.arrays["reward"][slots][1:]))
+        actions = replay.arrays["action"][slots][1:].clip(-exp.agent.actions.limit, exp.agent.actions.limit)
+        stretches.append(Steps(keys, actions, replay.arrays["reward"][slots][1:]))
         if (budget := budget - (end - first)) <= 0:
             break
     return stretches

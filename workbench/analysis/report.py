@@ -13,7 +13,8 @@ from workbench.analysis.open_loop import Keys
 from workbench.analysis.tally import Tally
 from workbench.data.episode import Episode
 from workbench.experiment import Experiment
-from workbench.models.base import Model, State
+from workbench.models.base import Model
+from workbench.models.sequences import State
 from workbench.training.learner import trainable
 from workbench.using import inference, policies
 
@@ -107,7 +108,7 @@ class Measurement:
         """Each step's reward and ending, foreseen from the step before it, as the mean over the futures."""
         steps, before = piece.episode.part(0, piece.length), seen.at(list(range(piece.length)))
         with inference.looking(model, seed):
-            after = [inference.follow(model, before, seen.actions[None, 1:])[1] for _ in range(FUTURES)]
+            after = [model.imagine_sequence(before, 1, seen.actions[None, 1:])[0][1] for _ in range(FUTURES)]
             rewards = np.mean([inference.rewards(model, features) for features in after], 0)
             self.tally.add(name, "reward_rmse", 1, piece.number, np.square(rewards - steps.rewards).sum(), len(steps))
             if model.has("predict_continue") and steps.terminated is not None:

@@ -100,6 +100,7 @@ def _stream_for(replay: Replay, load: np.ndarray, size: int, length: int) -> int
 def checked_steps(model: Model, episode: Episode) -> Steps:
     if not (count := len(episode)):
         raise ValueError("It has no steps")
+    episode = episode.with_action_order(getattr(model.actions.space, "columns", ()))
     _check_keys("Observation", model.observations.space, episode.observations)
     _check_keys("Action", model.actions.space, episode.actions)
     for key in model.observations.images:  # `pack` would clip them
@@ -113,7 +114,7 @@ def checked_steps(model: Model, episode: Episode) -> Steps:
             vectors = Actions(leaf).from_env(nested.pick(episode.actions, path))
             if vectors.shape[:-1] != (count,):
                 raise ValueError(f"expected values of {leaf} with leading axes {(count,)}, got {vectors.shape[:-1]}")
-            if not (inside := (np.abs(vectors) <= 1.0001).all(-1)).all():
+            if not (inside := (np.abs(vectors) <= model.actions.limit + 1e-4).all(-1)).all():
                 raise ValueError(f"the one of step {inside.argmin()} is outside {leaf}")
         except ValueError as error:
             raise ValueError(f"Action key {name!r}: {error}") from None

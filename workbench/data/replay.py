@@ -194,6 +194,10 @@ class Replay:
         spread = slice(None, None, max(1, len(streams) // count))
         return self.observations((streams[spread], positions[spread]))
 
+    def decoded(self, packed: Packed) -> Packed:
+        """Observations of replay, as an environment's are packed."""
+        return self.model.codec.decode(packed) if self.model.codec else packed
+
     def masks(self, slots: Slots) -> Tensor | None:
         return self._read("mask", slots) if self.has_masks else None
 

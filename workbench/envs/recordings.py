@@ -41,6 +41,7 @@ def _flatten_classes(space: Classes, values: Any) -> Any:
 class SeenRange(gym.spaces.Box):
     """Actions whose bounds are only the range in the recordings. The actor keeps to it, and a user's plan need not."""
 
+    is_seen_range = True
     columns: Sequence[str] = ()
 
 

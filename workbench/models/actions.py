@@ -26,6 +26,8 @@ class Actions:
             self.leaves[path] = leaf, slice(start, self.width)
         if not self.width:
             raise ValueError(f"The action space {space} is empty, so there is nothing to choose.")
+        # The bounds of recorded actions are only the range that was seen, which a plan or a later log may leave.
+        self.limit = 1e6 if any(getattr(leaf, "is_seen_range", False) for leaf, _ in self.leaves.values()) else 1.0
         in_order: list[int] = []
         nested.build(space, lambda path, _: in_order.extend(range(self.width)[self.leaves[path][1]]))
         discrete = [kind for kind, width in self.components for _ in range(width)]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from workbench.models.actions import Actions
 from workbench.models.nn.distributions import Joint
 from workbench.models.observations import Packed
 
@@ -65,6 +66,7 @@ class Deferred(collections.UserDict):
 class Recurrent(nn.Module):
     """Four methods of one step, which a subclass gives, and the loops over them."""
 
+    actions: Actions
     _anchor: Tensor
 
     def __init__(self) -> None:
@@ -101,7 +103,8 @@ class Recurrent(nn.Module):
 
     def reset(self, state: State, action: Tensor, is_first: Tensor) -> tuple[State, Tensor]:
         """The state and the action before a step. An episode's first step has no past."""
-        return where(is_first, self.first_state(len(is_first)), state), clipped(action) * ~is_first[:, None]
+        limit = self.actions.limit
+        return where(is_first, self.first_state(len(is_first)), state), action.clamp(-limit, limit) * ~is_first[:, None]
 
     def step(
         self, state: State, action: Tensor, tokens: Tensor, is_first: Tensor
@@ -131,7 +134,7 @@ class Recurrent(nn.Module):
         features, taken = [self.features(state)], []
         for step in range(steps):
             taken.append(self.choices(features[-1]).sample() if actions is None else actions[step])
-            state = self.imagine(dict(state), clipped(taken[-1]))
+            state = self.imagine(dict(state), clipped(taken[-1]) if actions is None else taken[-1])
             features.append(self.features(state))
         return torch.stack(features), torch.stack(taken)
 

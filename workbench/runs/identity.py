@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from workbench.envs.games import Game, VectorGame
-from workbench.envs.recordings import Recordings
+from workbench.envs.recordings import RECORDINGS, Recordings
 from workbench.models import nested
 from workbench.models.base import Model
 from workbench.models.observations import Observations, team_key_kinds
@@ -95,6 +95,9 @@ def settings_for(game: Game, preset: str, keywords: Mapping[str, Any]) -> Settin
 
 def options_to_resume(index: dict[str, Any], name: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
     """`options`, or the run's own if they are what the same line meant when it was made."""
+    saved = index.get("env", {}).get("options", {})
+    if name == RECORDINGS and all(saved.get(key) == options[key] for key in ("checksum", "validation")):
+        return saved  # the same data, whose spaces an earlier version may have described otherwise
     then = migrations.env({"name": name, "options": dict(options)})
     return then["options"] if index.get("env") == then else dict(options)
 

@@ -48,22 +48,13 @@ def dreams(
     seen, results = seen or observe(model, episode, max(starts)), []
     values = seen.features.shape[-1] + sum(map(math.prod, model.observations.shapes.values()))
     check_memory(f"A dream of steps={steps:,}", len(starts) * steps * (8 * values + 4096))
-    state = seen.at(starts)
-    futures, taken = model.imagine_sequence(state, steps) if plans is None else (follow(model, state, plans), plans)
+    futures, taken = model.imagine_sequence(seen.at(starts), steps, plans)
     for start, future, vectors in zip(starts, futures.unbind(1), taken.unbind(1), strict=True):
         features = torch.cat([seen.features[start - context : start], future])
         time = np.arange(start - context, start + steps + 1).clip(max=start)
         drawn, actions = decode(model, features, episode.observations, time), vectors.numpy(force=True)
         results.append((drawn, to_env(model, actions), rewards(model, features), ends(model, features)))
     return results
-
-
-def follow(model: Model, state: State, plans: Tensor) -> Tensor:
-    """The (steps + 1, rows, width) features from `state` on, under (steps, rows, width) actions as they are."""
-    features = [model.features(state)]
-    for action in plans:
-        features.append(model.features(state := model.imagine(dict(state), action)))
-    return torch.stack(features)
 
 
 def to_env(model: Model, vectors: np.ndarray) -> Any:
@@ -124,27 +115,13 @@ def planned(model: Model, actions: Any, steps: int | None) -> tuple[Any, Tensor]
     if count < steps:
         raise ValueError(f"Imagining {steps} steps needs {steps} actions, not {count}.")
     actions = take(model.actions.space, actions, slice(steps))
-    return actions, allowed(model, action_vectors(model, actions, steps))
+    return actions, inside(model, action_vectors(model, actions, steps))
 
 
 def inside(model: Model, vectors: Tensor) -> Tensor:
-    if not (vectors.abs() <= 1.0001).all():
+    if not (vectors.abs() <= model.actions.limit + 1e-4).all():
         raise ValueError(f"An action is outside {model.actions.space}. Clip your actions to its bounds.")
     return vectors
-
-
-def allowed(model: Model, vectors: Tensor) -> Tensor:
-    """A plan must keep to an environment's bounds, but not to the range of some recordings."""
-    return vectors if _has_no_bounds(model) and vectors.isfinite().all() else inside(model, vectors)
-
-
-def as_taken(model: Model, vectors: Tensor) -> Tensor:
-    """An environment clips actions to its bounds."""
-    return vectors if _has_no_bounds(model) else vectors.clamp(-1, 1)
-
-
-def _has_no_bounds(model: Model) -> bool:
-    return any(isinstance(space, SeenRange) for space, _ in model.actions.leaves.values())
 
 
 def recorded_actions(model: Model, episode: Episode) -> Any:
@@ -153,7 +130,9 @@ def recorded_actions(model: Model, episode: Episode) -> Any:
 
 
 def recorded_vectors(model: Model, episode: Episode) -> Tensor:
-    return as_taken(model, action_vectors(model, recorded_actions(model, episode), len(episode)))
+    """As they were taken: an environment clips actions to its bounds."""
+    vectors = action_vectors(model, recorded_actions(model, episode), len(episode))
+    return vectors.clamp(-model.actions.limit, model.actions.limit)
 
 
 def action_vectors(model: Model, actions: Any, count: int) -> Tensor:

@@ -131,7 +131,7 @@ class ReadOnlyModel:
         if vectors.ndim != 3 or not vectors.numel():
             shapes = nested.build(self._model.actions.space, lambda _, space: ("N", "H", *(space.shape or ())))
             raise ValueError(f"actions must be N sequences of H steps, shaped {shapes}, not {(*vectors.shape[:-1],)}.")
-        rows, steps, _ = inference.allowed(self._model, vectors).shape
+        rows, steps, _ = inference.inside(self._model, vectors).shape
         with looking(self._model, seed) as model:
             state = self._state(source, start)
             width = model.features(state).shape[-1]
@@ -140,7 +140,7 @@ class ReadOnlyModel:
             copies = torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x)
             with torch.set_grad_enabled(vectors.requires_grad), copies:
                 starts = each(state, lambda x: x.repeat_interleave(rows, 0))
-                features = inference.follow(model, starts, vectors.transpose(0, 1))[1:].transpose(0, 1)
+                features = model.imagine_sequence(starts, steps, vectors.transpose(0, 1))[0][1:].transpose(0, 1)
                 heads = [inference.predict(model, name, features) for name in ("reward", "continue", "value")]
                 return Future._make((*heads, features, inference.returns(model, *heads)))
 

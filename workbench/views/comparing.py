@@ -60,8 +60,7 @@ def usual_variance(exp: Experiment, name: str, values: np.ndarray) -> float:
             return float((scale.deviation.double().square() * (scale.deviation != 1)).mean())
     if (replay := exp.trainer.replay).added.sum() > len(replay.added):
         # Far into each stream, since a game may open with a still picture.
-        sample = replay.spread(SAMPLE_STEPS, oldest=SAMPLE_STEPS)
-        values = (exp.agent.codec.decode(sample) if exp.agent.codec else sample)[name].numpy(force=True)
+        values = replay.decoded(replay.spread(SAMPLE_STEPS, oldest=SAMPLE_STEPS))[name].numpy(force=True)
     return float(values.var(0, dtype=float).mean())
 
 
