@@ -79,4 +79,4 @@ def test_a_gradient_reaches_the_world_model_only_if_asked(setting, loss, reaches
 
 @pytest.mark.parametrize("settings", [x for x in ABLATIONS[:-2] if "return_norm" not in x], ids=str)
 def test_quick_can_be_ablated_too(settings):
-    assert not same_weights(trained("Pendulum-v1", 2, **settings), trained("Pendulum-v1", 2))
+    assert not same_weights(trained("Pendulum-v1", 4, **settings), trained("Pendulum-v1", 4))

@@ -23,7 +23,7 @@ def test_the_two_hot_target_has_the_value_as_its_mean(target):
 
 def test_latent_samples_follow_the_mixed_probabilities():
     logits = torch.tensor([[-30.0, 0.0, 1.0, 2.0], [5.0, 0.0, 0.0, -30.0]])
-    probs = LatentProbs(4)(logits.flatten())
+    probs = LatentProbs(unimix=0.01, classes=4)(logits.flatten())
     with Rng(0).active():
         samples = sample_latent(probs.expand(200_000, 2, 4)).unflatten(-1, (2, 4))
     assert set(samples.unique().tolist()) == {0, 1} and (samples.sum(-1) == 1).all()

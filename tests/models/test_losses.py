@@ -1,11 +1,11 @@
 import pytest
 import torch
 from torch import nn
-from tests.models.test_whole_model import Latent
-from workbench.models.dreamer.returns import lambda_return, percentiles
 
 import workbench as wb
 from tests.common import nested_pendulum, same_weights, tiny, trained
+from tests.models.test_whole_model import Latent
+from workbench.models.dreamer.returns import lambda_return, percentiles
 from workbench.runs.folder import RunFolder
 
 

@@ -4,10 +4,10 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from workbench.models.quick.settings import PRESET
 
 import workbench as wb
 from tests.common import tiny
+from workbench.models.quick.settings import PRESET
 from workbench.settings import WIDTHS
 from workbench.studies.grid import plan
 

@@ -13,8 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import workbench as wb
 from tests.common import nested_pendulum, tiny, trained, without_far_bins
 from workbench.models import rng
-from workbench.models.nn import distributions
 from workbench.models.actions import Actions
+from workbench.models.nn import distributions
 from workbench.models.observations import Observations, Packed
 from workbench.models.registry import resolve_settings
 from workbench.models.rng import Rng

@@ -7,14 +7,12 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from workbench.models.quick.units import measure
 
-import workbench as wb
 from benchmarks import battery
-from tests.common import same_weights, tiny, trained
-from workbench.models.rng import Rng
+from tests.common import tiny, trained
 from workbench.models.quick.prior import LinkedPrior
-from workbench.settings import Settings
+from workbench.models.quick.units import measure
+from workbench.models.rng import Rng
 
 
 @pytest.mark.parametrize("name", battery.TASKS)

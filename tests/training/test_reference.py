@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from workbench.models.dreamer import DreamerV3
-from workbench.models.dreamer.settings import DreamerSettings
 
-from workbench.models.nn import distributions
 from workbench.models.actions import Actions
 from workbench.models.base import Rate
+from workbench.models.dreamer import DreamerV3
+from workbench.models.dreamer.settings import DreamerSettings
+from workbench.models.nn import distributions
 from workbench.models.observations import Observations
 from workbench.models.sequences import Batch
 from workbench.settings import Settings

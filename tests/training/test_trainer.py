@@ -58,7 +58,7 @@ def test_an_update_moves_the_slow_critic_and_writes_states_back():
     slow, twin = copy.deepcopy(trainer.model.slow_critic), advanced([gym.make("CartPole-v1")], 20)
     while not twin.update_due:
         twin.advance()
-    batch, slots, _ = twin.replay.sample(2, 4)
+    batch, slots, *_ = twin.replay.sample(2, 4)
     with twin.rng.active():
         fresh = twin.model.losses(batch).states
     trainer.advance()

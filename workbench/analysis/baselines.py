@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from workbench.analysis import open_loop
 from workbench.analysis.arx import fit_arx

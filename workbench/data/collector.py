@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from workbench.models.nested import prefixed, under
 from workbench.models.sequences import each
 
 LONGEST_GAME = 27_000  # steps that a resumed run plays again, which is a whole game of Atari
+CHECKED_GAMES = 4  # of each kind, which are played again to tell a changed task
 TRIES = 3  # in which a saved game must go another way, and the same each time, for the task to count as changed
 
 Game = tuple[Record, list[np.ndarray]]  # how it began and where it got to, and its actions
@@ -36,9 +37,6 @@ class Collector:
         self.state = each(model.first_state(replay.streams), torch.Tensor.detach)
         self.actions = torch.zeros(replay.streams, model.actions.width)
         self.statistics = [statistics] * self.count  # of each environment's wrappers
-        self.openings: list[Game] = [(Record(), []) for _ in range(self.count)]  # each environment's first game
-        self.best: list[Game] = [(Record(), [])] * self.count  # and its best, which meets what random play does not
-        self.best_scores: list[float | None] = [None] * self.count
         kinds = [play.name for play in model.settings.random_play(self.players)]
         self._kinds = [""] * (replay.streams - len(kinds)) + kinds  # under which each player's games are logged
         self._acting = np.zeros((self.count, self.players), bool)
@@ -48,6 +46,9 @@ class Collector:
         """The episodes under way count as truncated, and the next step begins new ones."""
         self.records = [Record()] * self.count
         self.histories: list[list[np.ndarray]] = [[] for _ in range(self.count)]  # the actions of each game
+        self.openings: list[Game] = [(Record(), []) for _ in range(self.count)]  # each environment's first game
+        self.best: list[Game] = [(Record(), [])] * self.count  # and its best, which meets what random play does not
+        self.best_scores: list[float | None] = [None] * self.count
         self.turn, self.chosen = 0, False  # the row that enters next; whether `actions` are this round's
         self._results: Any = None  # of this round's step
         self._started = False  # whether the environments are where the records say
@@ -88,30 +89,32 @@ class Collector:
         """Whether the saved games of a loaded run now go another way, and the same each time.
 
         The first ones began from a seed, so even an environment with randomness of its own may repeat them. The best
-        ones count only if a later game does repeat. An environment that never repeats a game, or is a robot or a
+        ones count only if a later game under way does repeat. An environment that never repeats a game, or is a robot or a
         user's vector, counts as unchanged.
         """
         if isinstance(self.vector, PackedVector) or not all(actions for _, actions in self.openings):
             return False
         if opens_only_once() or self.records[0].seed is None:
             return False
-        if self._goes_another_way(self.openings):
+        if self._goes_another_way(self.openings, range(self.count)):
             return True
         under_way = list(zip(self.records, self.histories, strict=True))
-        ends = zip(under_way, self._ends(under_way), strict=True)
-        repeats = any(old.random and actions and (old.checksum, old.in_episode) == end for (old, actions), end in ends)
-        best = [game if game[1] else first for game, first in zip(self.best, self.openings, strict=True)]
-        return repeats and self._goes_another_way(best)
+        later = [row for row, (record, actions) in enumerate(under_way) if record.random and actions]
+        scores = {row: score for row, score in enumerate(self.best_scores) if score is not None}
+        repeats = any(old == new for old, new in self._play_again(under_way, later))
+        return repeats and self._goes_another_way(self.best, sorted(scores, key=lambda row: -scores[row]))
 
-    def _goes_another_way(self, games: list[Game]) -> bool:
-        ends = self._ends(games)
-        differs = ends != [(record.checksum, record.in_episode) for record, _ in games]
-        return differs and all(self._ends(games) == ends for _ in range(TRIES - 1))
+    def _goes_another_way(self, games: list[Game], rows: Sequence[int]) -> bool:
+        ends = self._play_again(games, rows)
+        differs = any(old != new for old, new in ends)
+        return differs and all(self._play_again(games, rows) == ends for _ in range(TRIES - 1))
 
-    def _ends(self, games: list[Game]) -> list[tuple[int, bool]]:
-        return [
-            (report.record.checksum, report.record.in_episode) for report in self._reset(options={"games": games})[1]
-        ]
+    def _play_again(self, games: list[Game], rows: Sequence[int]) -> list[list[tuple[int, bool]]]:
+        """How the games of the first few `rows` ended then, and how they do now."""
+        rows = rows[:CHECKED_GAMES]
+        chosen = [game if row in rows else (self.openings[row][0], []) for row, game in enumerate(games)]
+        reports = self._reset(options={"games": chosen})[1]
+        return [[(x.checksum, x.in_episode) for x in (games[row][0], reports[row].record)] for row in rows]
 
     def state_dict(self) -> dict[str, Any]:
         state = {"turn": self.turn, "chosen": self.chosen, "actions": self.actions} | prefixed("state", self.state)
@@ -145,7 +148,7 @@ class Collector:
         if len(history) > LONGEST_GAME:
             return
         goes_on = opening.in_episode and opening.seed == record.seed
-        if (goes_on or self.steps < self.count) and len(actions) + 1 == len(history):
+        if (goes_on or not actions) and len(actions) + 1 == len(history):
             actions.append(history[-1])
             self.openings[row] = record, actions
         if metrics and ((best := self.best_scores[row]) is None or metrics["score"] > best):
