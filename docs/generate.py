@@ -6,19 +6,16 @@ import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 
-from gymnasium.spaces import Box, Discrete
-from workbench.models.presets import GPU_BATCH_FACTOR, WIDE
-
 import workbench
 from workbench import panels, views
-from workbench.models.actions import Actions
-from workbench.models.observations import Observations
+from workbench.models.dreamer.settings import PRESETS as PAPERS
 from workbench.models.parts import PARTS
-from workbench.models.registry import PRESETS, resolve_settings
-from workbench.settings import FIXED, LIMITS, UNSAVED, Settings
+from workbench.models.quick.settings import FOR_IMAGES, FOR_LOGS, FOR_WIDE, WIDE
+from workbench.models.registry import FIELDS, resolve_settings
+from workbench.settings import UNSAVED, Settings
 
 NOTICE = "<!-- Written by `make docs`. To change this page, edit the package or docs/generate.py. -->"
-MEANINGS = {name: field.description for name, field in Settings.model_fields.items()}
+MEANINGS = {name: field.description for name, field in FIELDS.items()}
 # What the docs name is a promise. These members serve the package's own views and panels, so they are left out.
 INTERNAL = {
     "Experiment.make_env",
@@ -88,35 +85,47 @@ def summary(docstring):
 
 
 def settings():
-    presets = {preset: resolve_settings(preset, {}) for preset in PRESETS}
-    paper, quick = presets.pop("paper"), presets.pop("quick")
-    rows = [[f"`{name}`", cell(paper, name), cell(quick, name), meaning] for name, meaning in MEANINGS.items()]
+    presets = {name: resolve_settings(name, {}) for name in ("paper", "quick", "grid", "tiles")}
+    fields = {name: type(values).model_fields for name, values in presets.items()}
+    adapted = {f"Vectors of over {WIDE} numbers": FOR_WIDE, "Any image": FOR_IMAGES, "Recorded vectors": FOR_LOGS}
 
-    def adapted(observations):
-        return resolve_settings("quick", {}, (Observations(observations), Actions(Discrete(2))))
+    def of(names, known=()):
+        """The settings of the first of these presets that are not `known`, with their values in each."""
+        kind, rows = type(presets[names[0]]), []
+        for name, field in kind.model_fields.items():
+            if name not in known:
+                limit = f" At most {most:,}." if (most := kind.marked("limit").get(name)) else ""
+                label = f"`{name}`" + "†" * (name in kind.marked("fixed"))
+                rows.append([label, *(cell(presets[preset], name) for preset in names), field.description + limit])
+        return table(["setting", *(f"`{preset}`" for preset in names), "meaning"], rows)
 
-    wide, image = Box(0, 1, (WIDE + 1,)), Box(0, 1, (16, 16))
-    cases = {f"Vectors of over {WIDE} numbers": adapted(wide), "Any image": adapted(image)}
     return [
         "# Settings",
         NOTICE,
         '```python\nexp = wb.Experiment("CartPole-v1", horizon=10)  # In place of the preset\'s value.\n```',
-        table(["setting", "`paper`", "`quick`", "meaning"], rows),
-        f"A [saved run](runs.md) keeps its {listed(FIXED)}. {listed(UNSAVED)} describe the machine, and are not saved. "
-        f"The limits are {', '.join(f'`{name}={limit}`' for name, limit in LIMITS.items())}.",
-        "## How `quick` adapts",
-        f"Only its networks follow the observations, and they give way if you set `size`. A GPU multiplies "
-        f"`batch_size` and `train_ratio` by {GPU_BATCH_FACTOR}, and imagines from every step.",
-        differences(quick, cases),
-        "## How the other presets differ from `paper`",
-        differences(paper, {f"`{preset}`": values for preset, values in presets.items()}),
+        "A setting that the model would not read is refused. `paper`, `quick` and `grid` also take each other's, so "
+        '`Experiment(env, "paper", gain=50)` tries one departure. A [saved run](runs.md) cannot change those with a †. '
+        f"{listed(UNSAVED)} describe the machine, and are not saved.",
+        "## Every model",
+        of(list(presets), fields["paper"].keys() - Settings.model_fields.keys()),
+        "## DreamerV3",
+        of(["paper", "quick", "grid"], Settings.model_fields),
+        "The authors' other presets differ from `paper` so:",
+        differences({f"`{name}`": values for name, values in PAPERS.items() if values}),
+        "## `quick`",
+        of(["quick"], fields["paper"]),
+        "It adapts to the observations, and its widths give way if you set `size`:",
+        differences(adapted),
+        "## `grid`",
+        of(["grid"], fields["paper"]),
+        "## `tiles`",
+        of(["tiles"], Settings.model_fields),
     ]
 
 
-def differences(base, cases):
+def differences(cases):
     return "\n".join(
-        f"- {label}: " + ", ".join(f"`{name}={value!r}`" for name, value in case if value != getattr(base, name))
-        for label, case in cases.items()
+        f"- {label}: " + ", ".join(f"`{k}={x!r}`" for k, x in case.items()) for label, case in cases.items()
     )
 
 

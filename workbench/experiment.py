@@ -20,7 +20,7 @@ from workbench.data.episode import Episode, take
 from workbench.data.replay import GIB
 from workbench.data.vectors import open_vector
 from workbench.envs.recordings import RECORDINGS
-from workbench.envs.source import Env, EnvSource, Visit
+from workbench.envs.source import Env, EnvSource, EvaluationGame
 from workbench.files import write_file
 from workbench.models.actions import Actions
 from workbench.models.observations import Observations
@@ -269,7 +269,7 @@ class Experiment(ReadOnlyModel):
     def rendering_env(self) -> Any:
         """Like `make_env`, in the render mode "rgb_array" if the environment is given by name."""
         visit = _visit(self._source.rendering(), self.trainer, self._lock)
-        return policies.Seat(visit, self._name(None), self._player(random=False))
+        return policies.OnePlayerView(visit, self._name(None), self._player(random=False))
 
     def _usual_length(self) -> int | None:
         """That of the longest game, if games have been cut off at that length more than once."""
@@ -422,7 +422,7 @@ class Experiment(ReadOnlyModel):
         self.close()
 
 
-def _visit(source: EnvSource, trainer: Trainer, lock: loop.ExperimentLock) -> Visit:
+def _visit(source: EnvSource, trainer: Trainer, lock: loop.ExperimentLock) -> EvaluationGame:
     """Not a method: that would be a reference cycle, and a dropped experiment would keep its memory for long."""
 
     def interrupt_training() -> None:

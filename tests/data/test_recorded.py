@@ -121,10 +121,10 @@ def test_a_small_replay(episodes):
     larger.add_episodes(episodes)
     assert len(held(larger)) == 12
     exp.add_episodes(episodes[:4])
-    for batch in episodes[4:8], episodes[:2]:  # the second was pushed out, so it can be added again
-        with pytest.warns(UserWarning, match="replace .* oldest steps"):
-            exp.add_episodes(batch)
-        assert all(rows(episode) in held(exp) for episode in batch)
+    exp.train(steps=100, progress=False)
+    with pytest.warns(UserWarning, match="replace .* oldest steps"):
+        exp.add_episodes(episodes[:2])  # play has pushed them out, so they can be added again
+    assert all(rows(episode) in held(exp) for episode in episodes[:2])
 
 
 def changed(values, **keys):

@@ -61,7 +61,7 @@ class HalvedCore(rssm.Core):
 
 def subclass(agent, _):
     core = HalvedCore(agent.actions.width, agent.rssm.sizes)
-    core.load_state_dict(agent.rssm.core.state_dict())
+    core.load_state_dict(agent.rssm.core.state_dict(), strict=False)  # quick's has gates too
     agent.rssm.core = core
 
 

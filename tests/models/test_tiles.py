@@ -17,6 +17,7 @@ from workbench.models.observations import ImageKey, Packed
 from workbench.models.sequences import each
 from workbench.models.tiles.dictionary import Dictionary
 from workbench.models.tiles.losses import WINDOW, past_of
+from workbench.models.tiles.replaying import prioritised
 from workbench.models.tiles.world import draw_entry
 from workbench.training.graphs import HostWatch
 from workbench.training.learner import Learner
@@ -66,7 +67,7 @@ def test_replay_holds_tiles_and_training_reads_the_past_that_a_look_has():
     exp.add_episodes(wb.Episode(episode.observations, episode.actions, episode.rewards, terminated=False))
     replay = exp.trainer.replay
     assert replay.nbytes / replay.capacity < 600
-    drawn = replay.prioritised(200, WINDOW, lambda slots: np.ones(len(slots[0])))
+    drawn = prioritised(replay, 200, WINDOW)
     with inference.looking(exp.agent, 0) as model:
         tiles = torch.from_numpy(replay.arrays["obs/observation"][:1, :61]).float()
         actions, first = torch.from_numpy(replay.arrays["action"][:1, :61]), torch.arange(61)[None] == 0
@@ -77,7 +78,9 @@ def test_replay_holds_tiles_and_training_reads_the_past_that_a_look_has():
 
 def test_priorities_are_undone_by_the_weights():
     replay = trained(updates=30).trainer.replay
-    drawn = replay.prioritised(20_000, 2, lambda slots: 1 + 20.0 * replay.arrays["is_terminal"][slots])
+    held = replay.slots(replay.oldest, replay.added)
+    replay.arrays["state/surprise"][held] = 0.1 + 2 * replay.arrays["is_terminal"][held]
+    drawn = prioritised(replay, 20_000, 2)
     ends, true = drawn.batch.is_terminal[:, -1].float(), replay.latest("is_terminal").mean()
     assert ends.mean() > 0.7 and (ends * drawn.batch.weight[:, 0]).mean() == pytest.approx(true, rel=0.1)
 

@@ -55,3 +55,10 @@ def test_advice_is_silent_where_the_agent_may_be_doing_well(random, agent, under
     trainer.updates, trainer.collector.steps = advice.PATIENCE, 10 * len(games) + under_way
     trainer.log({"loss": 1.0, "entropy": 0.0})
     assert list(advice.advice(trainer)) == ["score"] * reported
+
+
+@pytest.mark.parametrize("preset, said", [("paper", ["rewards"]), ("quick", [])])
+def test_rewards_beyond_the_bins_are_reported(preset, said):
+    exp = tiny(lambda: gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda _: 1e9), preset=preset)
+    exp.train(steps=5, progress=False)
+    assert list(exp.advice()) == said

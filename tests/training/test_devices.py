@@ -3,22 +3,22 @@
 import copy
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Discrete
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import workbench as wb
 from tests.common import nested_pendulum, tiny, trained, without_far_bins
+from workbench.envs.games import as_game
 from workbench.models import rng
-from workbench.models.actions import Actions
 from workbench.models.nn import distributions
-from workbench.models.observations import Observations, Packed
-from workbench.models.registry import resolve_settings
+from workbench.models.observations import Packed
 from workbench.models.rng import Rng
 from workbench.models.sequences import Batch, each
+from workbench.runs import identity
 from workbench.training.devices import autocast
 from workbench.training.graphs import HostWatch, in_live_graph, leaves, replaced_buffers, with_tensors
 from workbench.training.learner import Learner, compute_gradients, trainable
@@ -171,13 +171,11 @@ def test_a_batch_drawn_ahead_writes_no_state_to_a_slot_that_has_a_new_step():
     assert replaced
 
 
-@pytest.mark.parametrize("has_images", [False, True])
-def test_quick_on_a_gpu_has_larger_batches_and_as_many_updates(has_images):
-    spaces = Observations(Box(0, 255, (8, 8, 3) if has_images else (4,), np.uint8)), Actions(Discrete(2))
-    cpu, gpu = (resolve_settings("quick", {}, spaces, on_gpu) for on_gpu in (False, True))
-    assert gpu.batch_size > cpu.batch_size
-    assert gpu.train_ratio / gpu.batch_size == cpu.train_ratio / cpu.batch_size
-    assert resolve_settings("paper", {}, spaces, on_gpu=True) == resolve_settings("paper", {}, spaces)
+def test_the_device_changes_no_other_setting():
+    cpu, gpu = (
+        identity.settings_for(as_game(gym.make("CartPole-v1")), "quick", {"device": x}) for x in ("cpu", "cuda")
+    )
+    assert gpu.saved() == cpu.saved()
 
 
 def test_how_a_machine_computes_is_not_part_of_the_run(tmp_path):

@@ -89,8 +89,8 @@ class Collector:
         """Whether the saved games of a loaded run now go another way, and the same each time.
 
         The first ones began from a seed, so even an environment with randomness of its own may repeat them. The best
-        ones count only if a later game under way does repeat. An environment that never repeats a game, or is a robot or a
-        user's vector, counts as unchanged.
+        ones count only if a later game under way does repeat. An environment that never repeats a game, or is a robot
+        or a user's vector, counts as unchanged.
         """
         if isinstance(self.vector, PackedVector) or not all(actions for _, actions in self.openings):
             return False

@@ -31,7 +31,7 @@ class EnvSource:
         self.env, self.options = resolve_name(env) if isinstance(env, str) and env != RECORDINGS else env, dict(options)
         self.name = self.env if isinstance(self.env, str) else None
         self.training: list[Game] = []
-        self.borrower: Visit | None = None  # the visit whose episode the training environment is in
+        self.borrower: EvaluationGame | None = None  # the visit whose episode the training environment is in
         self.firsts: list[Any] = []  # with recordings in place of an environment, some first observations
         self._needs_thread = False
         self._videos: set[tuple[str, str]] = set()
@@ -44,10 +44,10 @@ class EnvSource:
             self.training.append(game)
         return self.training
 
-    def visit(self, statistics: Callable[[], Values], interrupt_training: Callable[[], None]) -> "Visit":
+    def visit(self, statistics: Callable[[], Values], interrupt_training: Callable[[], None]) -> "EvaluationGame":
         """An environment to look at. If the function returns the training one, that is borrowed."""
         game = self._make()
-        return Visit(self, game, statistics, interrupt_training if game in self.training else None)
+        return EvaluationGame(self, game, statistics, interrupt_training if game in self.training else None)
 
     def opens_only_once(self) -> bool:
         """Whether there is only the one environment, which may be a robot."""
@@ -114,7 +114,7 @@ class EnvSource:
                 self._videos.add(place)
 
 
-class Visit:
+class EvaluationGame:
     """A game outside training. Its wrappers have the `statistics` of training, and do not move them.
 
     A borrowed game calls `interrupt_training` before each reset, which may refuse by raising.

@@ -53,7 +53,6 @@ class Model(Recurrent):
     loss_scales: ClassVar[dict[str, float]] = {}  # any other loss counts once
     task_statistics: ClassVar[tuple[str, ...]] = ()  # the buffers that `init=` leaves behind
     action_weights: ClassVar[tuple[str, ...]] = ()  # and the modules that it does if the actions differ
-    patience: ClassVar[int] = 300  # updates after the warm-up, by which the losses should fall and the score rise
 
     predict_observation: Callable[[Tensor], Any]
     predict_legal: Callable[[Tensor], Tensor]
@@ -63,6 +62,7 @@ class Model(Recurrent):
         self.observations, self.actions, self.settings = observations, actions, settings
         self.encoder: Any = FlatEncoder([self._make_scale(key) for key in observations.keys])
         self.codec: Any = None  # if replay keeps observations in another form: its `fields`, `encode` and `decode`
+        self.carried: list[str] = []  # the keys that its state holds as they were seen, and so reconstructs exactly
         self.own: tuple[str, ...] = ("model",)  # the parts that are the user's
         self.lacks: dict[str, str] = {}  # why it has none, for any `OPTIONAL` method that its class has
         if not (settings.learn_agent and settings.learn_rewards):

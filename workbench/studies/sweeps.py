@@ -24,6 +24,7 @@ from workbench.experiment import Experiment
 from workbench.runs.folder import LABELS, RunFolder
 from workbench.studies import cluster
 from workbench.studies.grid import Run, plan
+from workbench.training.loop import Interrupted
 from workbench.training.trainer import LAST_GAMES
 
 SECONDS_TO_SAVE = 60
@@ -118,12 +119,6 @@ def sweep(
     if errors:
         warnings.warn(f"{len(errors)} of {len(runs)} runs failed. Their rows say why.", stacklevel=5)  # past `checked`
     return Sweep(table, {str(path): text for path, text in errors.items()})
-
-
-class Interrupted(KeyboardInterrupt):
-    def _render_traceback_(self) -> list[str]:
-        """What a notebook shows in place of a traceback."""
-        return [str(self)]
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import statistics
 from typing import Any
 
+from workbench.models.nn.distributions import LARGEST_BIN
 from workbench.training.trainer import Trainer
 
 EVERY = 100  # updates between two checks by `train`
@@ -20,6 +21,13 @@ def advice(trainer: Trainer) -> dict[str, str]:
         return {
             "games": f"No game has finished in {steps // envs:,} steps of each environment, so there is no score yet. "
             "If games never end, set a time limit, as in env_options={'max_episode_steps': 500}."
+        }
+    settings, rewards = dict(trainer.settings), abs(trainer.replay.latest("reward").astype(float))
+    has_bins = settings.get("heads") == "twohot" and not settings.get("reward_gain") and rewards.size
+    if has_bins and max(rewards.max(), rewards.mean() / max(1 - settings["discount"], 1e-3)) > LARGEST_BIN:
+        return {
+            "rewards": f"The rewards, or their discounted sum, pass ±{LARGEST_BIN:.2g}, where the two-hot bins end. "
+            "Divide them in the environment, as with gymnasium.wrappers.TransformReward."
         }
     seeks_score = any("entropy" in row and "extra_reward" not in row for row in rows)
     latest = [row for row in rows if "score" in row and _began(row, envs) > 0.75 * steps][-MOST_GAMES:]

@@ -13,6 +13,12 @@ from tqdm import tqdm
 from workbench.training.trainer import Trainer
 
 
+class Interrupted(KeyboardInterrupt):
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows in place of a traceback."""
+        return [str(self)]
+
+
 class ExperimentLock:
     """Only one thread at a time may train, save or otherwise change an experiment."""
 
@@ -114,4 +120,4 @@ def _deferred_interrupt(stopping: threading.Event, trainer: Trainer) -> Iterator
     finally:
         signal.signal(signal.SIGINT, previous)
     if interrupted:
-        raise KeyboardInterrupt("Training stopped cleanly. Call train() again to go on.")
+        raise Interrupted("Training stopped cleanly. Call train() again to go on.")

@@ -1,5 +1,6 @@
 """What acts in an environment outside training: the model or chance, alone or in a team."""
 
+import contextlib
 import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -12,11 +13,12 @@ import torch
 from workbench.data.episode import Episode, numbers_in, stack, stack_infos
 from workbench.data.masks import legal_actions
 from workbench.envs.games import Outcomes
-from workbench.envs.source import Visit
+from workbench.envs.source import EvaluationGame
 from workbench.models.actions import Actions
 from workbench.models.base import Model
 from workbench.models.observations import Packed
-from workbench.models.rng import Rng
+from workbench.models.rng import Rng, most_likely
+from workbench.models.sequences import clipped
 from workbench.using.inference import action_vectors, looking
 
 
@@ -62,11 +64,11 @@ class Policy:
             choices = agent.choices(
                 agent.features(self.state), None if legal is None else torch.from_numpy(legal)[None]
             )
-            self._action = choices.mode() if self._greedy else choices.sample()
+            self._action = clipped(choices.mode() if self._greedy else choices.sample())
         return agent.actions.to_env(self._action[0].numpy(force=True))
 
     def _observe(self, observation: Any) -> None:
-        with looking(self.agent, self._rng) as model:
+        with looking(self.agent, self._rng) as model, most_likely() if self._greedy else contextlib.nullcontext():
             packed = Packed({name: x[None] for name, x in model.observations.pack(observation, batch=()).items()})
             is_first = torch.tensor([self.state is None], device=model.device)
             self.state, _ = model.step(
@@ -126,10 +128,10 @@ class TeamPolicy(Policy):
         return super().__call__(observation, info)
 
 
-class Seat(gym.Wrapper):
+class OnePlayerView(gym.Wrapper):
     """A game as the player `name` has it, from its arrival to its end. Policies from `make(seed)` play the others."""
 
-    def __init__(self, visit: Visit, name: Any, make: Callable[[int], Any]) -> None:
+    def __init__(self, visit: EvaluationGame, name: Any, make: Callable[[int], Any]) -> None:
         super().__init__(gym.Env())
         self.visit, self.game, self.name, self._make = visit, visit.game, name, make
         self.observation_space, self.action_space = self.game.observation_space, self.game.action_space
@@ -160,7 +162,7 @@ class Seat(gym.Wrapper):
         return self.visit.step((self._others.act(others) if others else {}) | given)
 
 
-def evaluate(players: Players, visit: Visit, episodes: int, seed: int, max_steps: int) -> np.ndarray:
+def evaluate(players: Players, visit: EvaluationGame, episodes: int, seed: int, max_steps: int) -> np.ndarray:
     game, scores, cut_off, random = visit.game, list[float](), 0, np.random.default_rng(seed)
     visit.reset(seed)
     while True:

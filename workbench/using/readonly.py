@@ -13,7 +13,7 @@ from torch import Tensor
 from workbench.checks import Count, Index, check_memory, check_names, checked
 from workbench.data.episode import Episode
 from workbench.envs.games import Game
-from workbench.envs.source import Visit
+from workbench.envs.source import EvaluationGame
 from workbench.models import nested
 from workbench.models.base import Model
 from workbench.models.rng import turn
@@ -41,7 +41,7 @@ class Future(NamedTuple):
 class ReadOnlyModel:
     """Every call that reads a model. None changes it, or what training does next, and any thread may make them."""
 
-    def __init__(self, model: Model, game: Game, visit: Callable[[], Visit]) -> None:
+    def __init__(self, model: Model, game: Game, visit: Callable[[], EvaluationGame]) -> None:
         """`visit` gives an environment that is like `game`."""
         self._model, self._game, self._visit = model, game, visit
 
@@ -167,7 +167,7 @@ class ReadOnlyModel:
     def make_env(self, name: Any = None, random: bool = False) -> gym.Env:
         """An environment to look at, and then close. Of a team, it is the seat of one agent, by default the first."""
         name = self._name(name)
-        return policies.Seat(self._visit(), name, self._player(random))
+        return policies.OnePlayerView(self._visit(), name, self._player(random))
 
     def _usual_length(self) -> int | None:
         """The length at which games are cut off, if that is known."""

@@ -38,7 +38,6 @@ class Tiles(Lapsing):
     loss_scales = {"world": 1.0}  # at 0, only the agent is computed
     task_statistics = ("scene.reward_sums", "scene.reward_counts")
     action_weights = ("world.act", "average.act", "player.act", "player.head", "slow.act", "slow.head")
-    patience = 5000
     updates: Tensor
 
     def __init__(self, observations: Observations, actions: Actions, settings: TileSettings, **parts: Any) -> None:
