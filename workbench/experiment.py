@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import math
 import os
 import time
 import warnings
@@ -14,7 +15,7 @@ from typing import Annotated, Any, Self
 import pandas as pd
 from pydantic import Field
 
-from workbench.checks import Index, NonNegative, Share, check_names, checked, extra
+from workbench.checks import Count, Index, NonNegative, Share, check_names, checked, extra
 from workbench.data import minari_data, offline, recorded
 from workbench.data.episode import Episode, take
 from workbench.data.replay import GIB
@@ -22,10 +23,11 @@ from workbench.data.vectors import open_vector
 from workbench.envs.recordings import RECORDINGS
 from workbench.envs.source import Env, EnvSource, EvaluationGame
 from workbench.files import write_file
+from workbench.keywords import spell_out_keywords
 from workbench.models.actions import Actions
+from workbench.models.base import Model
 from workbench.models.observations import Observations
-from workbench.models.parts import PARTS
-from workbench.models.registry import FIELDS, build_model, preset_for, resolve_settings, split_keywords
+from workbench.models.registry import build_model, preset_for, resolve_settings, split_keywords
 from workbench.models.sequences import State
 from workbench.runs import identity, transfer
 from workbench.runs.folder import INDEX, RunFolder
@@ -38,7 +40,8 @@ from workbench.training.devices import choose_device
 from workbench.training.learner import trainable
 from workbench.training.rehearsal import rehearse
 from workbench.training.trainer import Trainer, seeds
-from workbench.using import inference, page, policies
+from workbench.using import bands, forecasting, inference, page, policies
+from workbench.using.forecast import Forecast
 from workbench.using.onnx_policy import onnx_policy
 from workbench.using.readonly import ReadOnlyModel
 
@@ -100,28 +103,25 @@ class Experiment(ReadOnlyModel):
 
     @classmethod
     @checked
-    def from_data(
-        cls, episodes: Any, validation: Annotated[Share, Field(lt=1)] = 0.2, preset: str = "quick", **keywords: Any
-    ) -> Any:
-        """An experiment with no environment, which learns from `episodes`, less a share for `validation`.
+    def from_data(cls, episodes: Any, validation: Any = 0.2, preset: str = "quick", **keywords: Any) -> Any:
+        """An experiment with no environment, which learns from `episodes`.
 
-        It takes any other keyword of `Experiment`. Its spaces are inferred; see docs/recorded.md.
+        `validation` is the share of them to hold out, or other episodes. It takes any other keyword of `Experiment`.
+        Its spaces are inferred; see docs/recorded.md.
         """
-        if isinstance(episodes, str | os.PathLike) or not (
-            episodes := [episodes] if isinstance(episodes, Episode) else list(episodes)
-        ):
-            raise TypeError("Give one Episode or several, as read_episodes(path) returns them.")
         if refused := keywords.keys() & {"env", "env_options", "pixels", "eval_every", "env_workers"}:
             raise ValueError(f"{', '.join(refused)} needs a simulator. Leave it out.")
-        options, (training, held_out) = offline.describe(episodes), offline.split(episodes, validation)
-        fitting = offline.settings_for(training, options)
-        self = cls(RECORDINGS, preset, env_options=options | {"validation": validation}, **fitting | keywords)
+        training, held_out, options = offline.prepare(episodes, validation)
+        self = cls(RECORDINGS, preset, env_options=options, **offline.settings_for(training, options) | keywords)
         if not self.trainer.replay.added.any():
-            for episode in held_out:  # so that a fault in one shows now
+            for episode in held_out.episodes:  # so that a fault in one shows now
                 recorded.checked_steps(self._model, episode)
-            self.add_episodes(training)
-            self._run.validation = held_out
-            self._finish_opening(self._tensorboard)
+            # The user's own may overlap with the rest, and a share that was split off cannot.
+            kept_out = held_out.episodes if isinstance(options["validation"], str) else []
+            if not recorded.add_episodes(self.trainer.replay, training, None, kept_out, grows=True):
+                raise ValueError("Every step is in validation too, so none is left to train on. Give other episodes.")
+        self._run.held_out = held_out
+        self._finish_opening(self._tensorboard)
         return self
 
     def _finish_opening(self, tensorboard: bool) -> None:
@@ -165,6 +165,7 @@ class Experiment(ReadOnlyModel):
     def _opening(self, source: EnvSource) -> Iterator[None]:
         self._source, self._closing, self._is_snapshot = source, contextlib.ExitStack(), False
         self._lock, self._advised = loop.ExperimentLock(), set[str]()
+        self._bands: dict[tuple[Any, ...], bands.Band] = {}  # the latest, by all that it depends on
         self._closing.callback(source.close)
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.close)
@@ -226,7 +227,7 @@ class Experiment(ReadOnlyModel):
     @property
     def validation(self) -> list[Episode]:
         """The episodes that `from_data` has held out."""
-        return self._run.validation
+        return self._run.held_out.episodes
 
     def example(self, steps: int, seed: int = 0, policy: str = "agent") -> Episode:
         """An episode to look at: a fresh one, at random if there is no agent, or else part of a held-out one."""
@@ -289,9 +290,11 @@ class Experiment(ReadOnlyModel):
 
         listed, replay = episodes if isinstance(episodes, Iterable) else [episodes], self.trainer.replay
         with self._lock.changing():  # an untrained model's states are of no use, and updates write them anyway
-            return recorded.add_episodes(
+            if added := recorded.add_episodes(
                 replay, listed, states if self.updates else None, self.validation, grows=not self.has_simulator
-            )
+            ):
+                self._run.best = None  # or forecasts might never use what is learnt from these
+        return added
 
     @checked
     def train(
@@ -335,7 +338,8 @@ class Experiment(ReadOnlyModel):
                 if callback is not None:
                     callback()
             self.trainer.log_updates()
-            self._validate()
+            self._log_held_out_error()
+            self._log_held_out_loss()
 
     def _board(self) -> contextlib.AbstractContextManager[Callable[[], None]]:
         if not (self._tensorboard and self.folder):
@@ -344,20 +348,31 @@ class Experiment(ReadOnlyModel):
         return writing(self.trainer.rows, self.folder / "tensorboard", "step" if self.has_simulator else "update")
 
     @functools.cached_property
-    def _held_out(self) -> validating.Validation:
-        return validating.Validation(self._model, self.validation)
+    def _validation(self) -> validating.Validation:
+        return validating.Validation(self._model, self._run.held_out)
 
-    def _validate(self) -> None:
+    def _log_held_out_loss(self) -> None:
         if self.validation and self.updates and not self.trainer.has_logged("val/loss"):
-            self.trainer.log({"val/loss": self._held_out.loss()})
+            self.trainer.log({"val/loss": self._validation.loss()})
+
+    def _log_held_out_error(self) -> None:
+        """Only weights at which it is due are kept, so that it makes no difference where training has paused."""
+        can_forecast = self.validation and self.updates and self._model.has("predict_observation")
+        if can_forecast and not self.has_simulator and not self.trainer.has_logged("val/error"):
+            self.trainer.log({"val/error": (error := self._validation.error())})
+            if validating.error_is_due(self.updates) and error < (self._run.best.error if self._run.best else math.inf):
+                weights = {name: x.to("cpu", copy=True) for name, x in self._model.state_dict().items()}
+                self._run.best = validating.Best(self.updates, error, weights)
 
     def _keep_records(self, steps: int, updates: int, advise: bool) -> None:
         """Given the totals before the latest turn."""
         s = self.settings
         if s.eval_every and self.steps > steps and self.steps % s.eval_every == 0:
             self.trainer.log({"eval/score": float(self.evaluate(s.eval_episodes, seed=s.seed).mean())})
+        if self.updates > updates and validating.error_is_due(self.updates):
+            self._log_held_out_error()
         if self.updates > updates and self.updates % validating.EVERY == 0:
-            self._validate()
+            self._log_held_out_loss()
         if s.keep_every and self.updates > updates and self.updates % s.keep_every == 0:
             self._run.keep()
         if advise and self.updates > updates and self.updates % advice.EVERY == 0:
@@ -370,6 +385,64 @@ class Experiment(ReadOnlyModel):
         """End a `train` that runs in another thread, and `wait` until it has saved. Safe to call at any time."""
         self._lock.stop(wait)
 
+    # Forecasting.
+
+    @checked
+    def forecast(
+        self,
+        episode: Episode,
+        start: Index | None = None,
+        steps: Count | None = None,
+        actions: Any = None,
+        level: Annotated[Share, Field(gt=0, lt=1)] = 0.9,
+        seed: Index = 0,
+    ) -> Forecast:
+        """What follows step `start` of `episode`, by default its last: a mean, and a band that holds a share `level`.
+
+        It goes on for `steps`: by default 15, or one for each of `actions`. Without those, it follows the recorded
+        ones, or in a run with an environment the agent's. See docs/forecasts.md.
+        """
+        self._model.require("predict_observation")
+        start = len(episode) if start is None else start
+        by_agent = actions is None and self.has_simulator and self._model.has("policy")
+        plan, steps = forecasting.plan_for(self._model, episode, start, steps, actions, by_agent)
+        model, update = self._best_model()
+        band = self._bands.get(key := (update, steps, level, by_agent))
+        if band is None and (self.has_simulator or self.validation):
+            fresh = self.has_simulator and self._fresh_episodes(bands.FRESH, bands.LENGTH + steps, 0, by_agent)
+            with inference.looking(model, 0):
+                band = bands.calibrate(
+                    model, offline.HeldOut(fresh) if fresh else self._run.held_out, steps, level, by_agent
+                )
+            self._bands = {key: band}
+        if caveat := bands.caveat(band, steps, level, self.has_simulator):
+            warnings.warn(caveat, stacklevel=4)
+        watched = self._run.held_out.with_past([episode])
+        with inference.looking(model, seed):
+            arrays = forecasting.forecast(model, watched, start, steps, plan, band)
+        note = f"By {self._which_weights(update)}. {caveat}".strip()
+        return Forecast(model.observations, episode, level=level, update=update, note=note, **arrays)
+
+    def _best_model(self) -> tuple[Model, int]:
+        """With the weights that have forecast the held-out episodes best, and their update."""
+        best, updates = self._run.best, self.updates
+        if best is None or self.has_simulator:
+            return self._model, updates
+        latest: dict[str, Any] = next((row for row in reversed(self.trainer.rows) if "val/error" in row), {})
+        if latest.get("update") == updates and latest["val/error"] < best.error:
+            return self._model, updates
+        return self._model_with(best.weights), best.update
+
+    def _which_weights(self, update: int) -> str:
+        chosen = f" of {self.updates:,}, which forecast the held-out episodes best" * bool(self._run.best)
+        return f"the weights of update {update:,}{chosen}"
+
+    def _model_with(self, weights: Mapping[str, Any]) -> Model:
+        with inference.looking(self._model, 0):
+            model = copy.deepcopy(self._model)
+        model.load_state_dict(weights, strict=False)  # a mask's head may be younger
+        return model
+
     # Keeping.
 
     @property
@@ -379,10 +452,7 @@ class Experiment(ReadOnlyModel):
 
     def at(self, update: int) -> Self:
         """This experiment as it was at one of the `kept` updates, to look at. It cannot be trained."""
-        weights = self._run.kept_weights(update)
-        with inference.looking(self._model, 0):
-            model = copy.deepcopy(self._model)
-        model.load_state_dict(weights, strict=False)  # a mask's head may be younger
+        model = self._model_with(self._run.kept_weights(update))
         trainer = Trainer(model, None, len(self._game.names), self.trainer.collector.statistics[0])
         trainer.rows = [row for row in self.trainer.rows if row["update"] <= update]
         trainer.updates, trainer.collector.steps = int(update), trainer.rows[-1]["step"] if trainer.rows else 0
@@ -432,22 +502,4 @@ def _visit(source: EnvSource, trainer: Trainer, lock: loop.ExperimentLock) -> Ev
     return source.visit(lambda: trainer.collector.statistics[0] if trainer.steps else {}, interrupt_training)
 
 
-class _FromThePreset:
-    def __repr__(self) -> str:
-        return "<preset>"
-
-
-def _spell_out_keywords(constructor: Any) -> str:
-    """Name each setting and part in the signature, for Tab. Gives their meanings, for Shift+Tab."""
-    parameters = inspect.signature(constructor).parameters
-    meanings = {name: field.description for name, field in FIELDS.items() if name not in parameters}
-    defaults = dict.fromkeys(PARTS) | dict.fromkeys(meanings, _FromThePreset())
-    named = [p.replace(annotation=p.empty) for p in parameters.values() if p.kind is not p.VAR_KEYWORD]
-    named += [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=x) for name, x in defaults.items()]
-    constructor.__signature__ = inspect.Signature(named)
-    lines = ["\n\nSettings, each in place of the preset's value:", *(f"    {k}: {x}" for k, x in meanings.items())]
-    lines.append("\nParts of your own, each a class or a function that makes a torch.nn.Module (docs/models.md):")
-    return "\n".join(lines + [f"    {k}: Made as {k}({arguments}). {x}" for k, (arguments, x) in PARTS.items()])
-
-
-Experiment.__doc__ = inspect.cleandoc(Experiment.__doc__ or "") + _spell_out_keywords(Experiment.__init__)
+Experiment.__doc__ = inspect.cleandoc(Experiment.__doc__ or "") + spell_out_keywords(Experiment.__init__)

@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workbench.analysis import open_loop
 from workbench.analysis.arx import fit_arx
-from workbench.analysis.open_loop import Keys
 from workbench.data.episode import Episode
 from workbench.experiment import Experiment
 from workbench.models.base import Model
-from workbench.using import inference
+from workbench.using import inference, open_loop
+from workbench.using.open_loop import Keys
 
 NAMES = ("last", "mean", "linear")
 MOST_WIDTH, COMPONENTS = 256, 64  # of wider observations, `linear` reads so many principal components

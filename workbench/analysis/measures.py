@@ -18,14 +18,6 @@ def relative_error(real: np.ndarray, reconstructed: np.ndarray, variance: float 
     return float(np.square(real - reconstructed).mean() / variance) if variance else float("nan")
 
 
-def variance(parts: Sequence[np.ndarray]) -> float:
-    """Of some (time, values) arrays taken together, averaged over the values. It is exactly 0 if none changes."""
-    total = sum(map(len, parts))
-    mean = sum(part.sum(0, dtype=float) for part in parts) / total
-    moves = any((part != parts[0][0]).any() for part in parts)
-    return float(moves * sum(np.square(part - mean).mean(1).sum() for part in parts) / total)
-
-
 def coverage(
     real: Mapping[str, np.ndarray], starts: Sequence[int], futures: Sequence[Mapping[str, np.ndarray]]
 ) -> np.ndarray:

@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 import torch
 
-from workbench.analysis import arx, baselines, measures, open_loop
-from workbench.analysis.open_loop import Keys
+from workbench.analysis import arx, baselines, measures
 from workbench.analysis.tally import Tally
 from workbench.data.episode import Episode
+from workbench.data.offline import HeldOut
 from workbench.experiment import Experiment
 from workbench.models.base import Model
-from workbench.models.sequences import State
 from workbench.training.learner import trainable
-from workbench.using import inference, policies
+from workbench.using import inference, open_loop, policies
+from workbench.using.open_loop import Keys
 
 PIECE = 200  # the steps of an episode that are measured at a time
 PIECES, MOST_VALUES = (12, 200), 2e7  # the fewest and the most that are measured, and the observations' values in them
@@ -38,27 +38,29 @@ class Measurement:
     """Of some `models` on the same `episodes`. `teacher` names the one whose replay the baselines learn from."""
 
     def __init__(
-        self, models: Mapping[str, Experiment], episodes: list[Episode], horizons: list[int], seed: int, games: int
+        self, models: Mapping[str, Experiment], episodes: HeldOut, horizons: list[int], seed: int, games: int
     ) -> None:
-        self.episodes, self.horizons, self.seed, self.tally = episodes, horizons, seed, Tally()
+        self.episodes, self.horizons, self.seed, self.tally = episodes.watched, horizons, seed, Tally()
+        self.updates: dict[str, int] = {}  # of the weights that were measured
         first = next(iter(models.values())).agent
-        self.pieces = list(self._pieces(first))
+        self.pieces = list(self._pieces(first, episodes.past))
         self.variances = {
-            name: measures.variance([piece.real[name][: piece.length + 1] for piece in self.pieces])
+            name: open_loop.variance([piece.real[name][: piece.length + 1] for piece in self.pieces])
             for name in first.observations.shapes
         }
         for name, exp in models.items():
-            self._measure_model(name, exp.agent)
+            model, self.updates[name] = exp._best_model()
+            self._measure_model(name, model)
             self._measure_run(name, exp, games)
         self.teacher, self.order = self._measure_baselines(models)
 
     def table(self) -> pd.DataFrame:
         return self.tally.table(self.seed)
 
-    def _pieces(self, model: Model) -> Iterator[Piece]:
-        lengths = list(map(len, self.episodes))
+    def _pieces(self, model: Model, past: int) -> Iterator[Piece]:
+        lengths = [len(episode) - past for episode in self.episodes]
         size = PIECE if lengths[1:] else min(PIECE, max(lengths[0] // 4, 50))
-        places = [(number, at) for number, length in enumerate(lengths) for at in range(0, length, size)]
+        places = [(number, past + at) for number, length in enumerate(lengths) for at in range(0, length, size)]
         most = np.clip(MOST_VALUES // (open_loop.width(model) * min(size, np.mean(lengths))), *PIECES)
         for chosen in sorted(np.random.default_rng(self.seed).permutation(len(places))[: int(most)]):
             number, at = places[chosen]
@@ -67,17 +69,13 @@ class Measurement:
             yield Piece(number, at, length, episode, open_loop.flat(model, episode.observations), starts)
 
     def _observed(self, model: Model) -> Iterator[tuple[Piece, inference.Observed]]:
-        """Each piece as the model takes it in, after all that came before it in its episode."""
-        number, at, state = -1, 0, State()
-        for seed, piece in enumerate(self.pieces, self.seed):
-            if piece.number != number:
-                number, at, state = piece.number, 0, {}
-            with inference.looking(model, seed):
-                for first in range(at, piece.first, PIECE):
-                    skipped = self.episodes[number].part(first, min(first + PIECE, piece.first))
-                    state = inference.observe(model, skipped, len(skipped), state).at([len(skipped)])
+        """Each piece as the model takes it in, after its history."""
+        with inference.looking(model, self.seed):
+            states = open_loop.states_at(model, [(self.episodes[piece.number], piece.first) for piece in self.pieces])
+        for row, piece in enumerate(self.pieces):
+            with inference.looking(model, self.seed + 1 + row):
+                state = {name: values[row : row + 1] for name, values in states.items()}
                 seen = inference.observe(model, piece.episode, piece.length, state)
-            at, state = piece.first + piece.length, seen.at([piece.length])
             yield piece, seen
 
     def _measure_model(self, name: str, model: Model) -> None:
@@ -91,14 +89,14 @@ class Measurement:
                 continue
             plans = open_loop.plans_from(actions, piece.starts, self.horizons[-1])
             futures, videos = _futures(model, piece, seen, plans, seed)
-            error = self._errors(name, piece, _means(futures))
+            error = self._errors(name, piece, list(map(open_loop.means, futures)))
             found = {"coverage": measures.coverage(piece.real, piece.starts, futures)}
             found["small_things"] = measures.small_things(
                 open_loop.frames(model, piece.episode.observations), videos, len(error)
             )
             if actions_vary:
                 others, _ = _futures(model, piece, seen, pool[random.integers(len(pool), size=plans.shape[:2])], seed)
-                shuffled = self._errors(None, piece, _means(others))
+                shuffled = self._errors(None, piece, list(map(open_loop.means, others)))
                 found["action_gain"] = np.array([shuffled - error, shuffled])
             for measure, counts in found.items():
                 for horizon in self.horizons:
@@ -166,15 +164,10 @@ def _futures(
     model: Model, piece: Piece, seen: inference.Observed, plans: np.ndarray, seed: int
 ) -> tuple[list[Keys], dict[int, list[np.ndarray]]]:
     """For each start, (FUTURES, time, values) of each key; and by start, the first future's videos."""
-    starts = [start for start in piece.starts for _ in range(FUTURES)]
+    states, sent = seen.at(np.repeat(piece.starts, FUTURES).tolist()), torch.as_tensor(plans, device=model.device)
     with inference.looking(model, seed):
-        sent = torch.as_tensor(plans.repeat(FUTURES, 1), device=model.device)
-        dreams = [drawn for drawn, *_ in inference.dreams(model, piece.episode, starts, len(plans), sent, seen=seen)]
-    flats = [open_loop.flat(model, dream) for dream in dreams]
-    groups = (flats[at : at + FUTURES] for at in range(0, len(flats), FUTURES))
-    videos = {start: open_loop.frames(model, x) for start, x in zip(piece.starts, dreams[::FUTURES], strict=True)}
-    return [{name: np.stack([x[name] for x in group]) for name in group[0]} for group in groups], videos
-
-
-def _means(futures: list[Keys]) -> list[Keys]:
-    return [{name: values.mean(0) for name, values in future.items()} for future in futures]
+        dreams = list(open_loop.futures(model, states, FUTURES, len(plans), sent, piece.episode))
+    videos = {
+        at: [x[0] for x in open_loop.frames(model, dream)] for at, dream in zip(piece.starts, dreams, strict=True)
+    }
+    return [open_loop.flat(model, dream) for dream in dreams], videos

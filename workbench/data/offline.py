@@ -2,19 +2,68 @@
 
 import json
 import math
+import os
 import zlib
-from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, cast
 
 import gymnasium as gym
 import numpy as np
 import optree
+from pydantic import Field
 
+from workbench.checks import Share, checked
 from workbench.data.episode import Episode, check_time_steps
 from workbench.envs.recordings import Classes, space_of
 from workbench.models import nested
 
 MOST_CLASSES = 1024  # whole numbers that a key may span, to count as discrete
+HISTORY = 1000  # steps that a model watches before it forecasts, where a log has them
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The end of a single log is `watched` from `past` steps earlier. Those are trained on, and never measured."""
+
+    watched: list[Episode]
+    past: int = 0
+
+    @cached_property
+    def episodes(self) -> list[Episode]:
+        return [x.part(self.past, len(x)) for x in self.watched] if self.past else self.watched
+
+    def with_past(self, episodes: list[Episode]) -> "HeldOut":
+        """Any `episodes`, with their past if they are these."""
+        return self if episodes == self.episodes else HeldOut(episodes)
+
+    def shares_any(self, episodes: Sequence[Episode]) -> bool:
+        return not set(map(_checksum, self.episodes)).isdisjoint(map(_checksum, episodes))
+
+
+def prepare(episodes: Any, validation: Any) -> tuple[list[Episode], HeldOut, dict[str, Any]]:
+    """What to train on, what to hold out, and the options that describe both. `validation` is a share, or episodes."""
+    episodes = _listed(episodes, "episodes")
+    if not isinstance(validation, Episode | Iterable):
+        options = describe(episodes) | {"validation": (share := _share(validation))}
+        return *split(episodes, share), options
+    both = episodes + _listed(validation, "validation")
+    options, both = describe(both) | {"validation": f"the last {len(both) - len(episodes)}"}, _aligned(both)
+    return both[: len(episodes)], HeldOut(both[len(episodes) :]), options
+
+
+def _listed(episodes: Any, name: str) -> list[Episode]:
+    if isinstance(episodes, str | os.PathLike) or not (
+        episodes := [episodes] if isinstance(episodes, Episode) else list(episodes)
+    ):
+        raise TypeError(f"Give one Episode or several as {name}, as read_episodes(path) returns them.")
+    return episodes
+
+
+@checked
+def _share(validation: Annotated[Share, Field(lt=1)]) -> float:
+    return validation
 
 
 def describe(episodes: Sequence[Episode]) -> dict[str, Any]:
@@ -31,22 +80,23 @@ def describe(episodes: Sequence[Episode]) -> dict[str, Any]:
     return spaces | {"checksum": zlib.crc32(np.array(list(map(_checksum, episodes))).tobytes())}
 
 
-def split(episodes: Sequence[Episode], share: float) -> tuple[list[Episode], list[Episode]]:
+def split(episodes: Sequence[Episode], share: float) -> tuple[list[Episode], HeldOut]:
     """To train on, and to hold out. The data alone decides, so that all models of it can be compared.
 
     Copies of an episode stay together. Of a single episode, the end is held out.
     """
     checksums = list(map(_checksum, episodes := _aligned(episodes)))
     if not share:
-        return list(episodes), []
+        return list(episodes), HeldOut([])
     if len(distinct := sorted(set(checksums))) == 1:
         if (length := len(episodes[0])) < 3:
             raise ValueError(f"One episode of {length} steps leaves none to hold out. Record more.")
         cut = min(max(round((1 - share) * length), 1), length - 2)
-        return [episodes[0].part(0, cut)], [episodes[0].part(cut + 1, length)]
+        past = min(cut + 1, HISTORY)
+        return [episodes[0].part(0, cut)], HeldOut([episodes[0].part(cut + 1 - past, length)], past)
     held = set(distinct[: min(max(round(share * len(distinct)), 1), len(distinct) - 1)])
     pairs = list(zip(episodes, checksums, strict=True))
-    return [x for x, one in pairs if one not in held], [x for x, one in pairs if one in held]
+    return [x for x, one in pairs if one not in held], HeldOut([x for x, one in pairs if one in held])
 
 
 def settings_for(episodes: Sequence[Episode], spaces: Mapping[str, Any]) -> dict[str, Any]:

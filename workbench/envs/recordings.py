@@ -59,18 +59,18 @@ class Recordings(gym.Env):
         super().reset(seed=seed)
         if not self.firsts:
             raise RuntimeError(NO_SIMULATOR)
-        return _numbered(self.observation_space, self.firsts[int(self.np_random.integers(len(self.firsts)))]), {}
+        return numbered(self.observation_space, self.firsts[int(self.np_random.integers(len(self.firsts)))]), {}
 
     def step(self, action: Any) -> Any:
         raise RuntimeError(NO_SIMULATOR)
 
 
-def _numbered(space: gym.Space, value: Any) -> Any:
+def numbered(space: gym.Space, value: Any) -> Any:
     """With classes by number, as Gymnasium's users expect them."""
     if isinstance(space, gym.spaces.Dict):
-        return {name: _numbered(child, value[name]) for name, child in space.items()}
+        return {name: numbered(child, value[name]) for name, child in space.items()}
     if isinstance(space, gym.spaces.Tuple):
-        return tuple(map(_numbered, space, value))
+        return tuple(map(numbered, space, value))
     return space.numbers(value) if isinstance(space, Classes) else value
 
 

@@ -14,15 +14,14 @@ import torch
 from torch import Tensor
 
 from workbench.data import offline
-from workbench.data.episode import Episode
 from workbench.models.nested import prefixed, under
 from workbench.runs import identity, increments, migrations
 from workbench.runs.folder import RunFolder
 from workbench.training.trainer import Trainer
+from workbench.training.validation import Best
 
 PACKAGES = ("dreamer-workbench", "torch", "numpy", "gymnasium", "ale-py")
 SECTIONS = ("counters", "collector", "replay")  # of the index, which hold what is no array in the trainer's state
-VALIDATION = "validation-000001.safetensors"
 
 _in_training: dict[Path, tuple["Run", Callable[[], None]]] = {}  # by this process, and how to stop each
 
@@ -39,7 +38,8 @@ class Run:
         self.changes: list[dict[str, Any]] = []  # to the settings or the environment, as the run was loaded again
         self.began_from: str | None = None  # what `init` took
         self.kept: dict[int, bytes | None] = {}  # snapshots by update; None once `home` holds one
-        self.validation: list[Episode] = []  # the episodes that are held out
+        self.held_out = offline.HeldOut([])
+        self.best: Best | None = None  # on what is held out, among the updates at which that is due
         self._copies: dict[Path, RunFolder] = {}
 
     def describe(self) -> dict[str, Any]:
@@ -49,7 +49,7 @@ class Run:
         """The same history for another trainer, with no folder to save to."""
         run = Run(trainer, self.env, self.spaces)
         run.home, run.call, run.began_from = self.home, self.call, self.began_from
-        run.changes, run.kept, run.validation = list(self.changes), dict(self.kept), self.validation
+        run.changes, run.kept, run.held_out = list(self.changes), dict(self.kept), self.held_out
         return run
 
     def take_over(self, folder: RunFolder) -> None:
@@ -137,6 +137,9 @@ class Run:
             if (value.isnan() if name in buffers else ~value.isfinite()).any():
                 raise FloatingPointError(f"{name} holds NaN or inf, so it is not saved. Load the previous save.")
         plain = {name: value for name, value in state.items() if name not in tensors}
+        if best := self.best:
+            halved = dict(trainer.model.named_parameters()) if compact else {}
+            tensors |= prefixed("best", {name: x.half() if name in halved else x for name, x in best.weights.items()})
         index = {
             "number": number,
             "versions": {name: _version(name) for name in PACKAGES},
@@ -144,6 +147,8 @@ class Run:
             "call": self.call,
             "changes": self.changes,
             "init": self.began_from,
+            "best": best and {"update": best.update, "error": best.error},
+            "past": self.held_out.past,
             "frozen": [name for name, weight in trainer.model.named_parameters() if not weight.requires_grad],
             **{section: under(section, plain) or None for section in SECTIONS},
         }
@@ -155,13 +160,14 @@ class Run:
                 files[name] = folder.index["files"][name]
             elif data or (self.home and name in self.home.index["files"]):
                 files |= folder.write(name, data or self.home.read(name))  # type: ignore[union-attr]
-        if self.validation and not compact:
-            if VALIDATION in folder.index.get("files", {}) and folder.is_whole(VALIDATION):
-                files[VALIDATION] = folder.index["files"][VALIDATION]
+        if self.held_out.watched and not compact:
+            if (name := _validation_name(self.held_out.past)) in folder.index.get("files", {}) and folder.is_whole(
+                name
+            ):
+                files[name] = folder.index["files"][name]
             else:
-                files |= folder.write(
-                    VALIDATION, safetensors.numpy.save(offline.to_arrays(self.validation, *self._spaces))
-                )
+                arrays = offline.to_arrays(self.held_out.watched, *self._spaces)
+                files |= folder.write(name, safetensors.numpy.save(arrays))
         files |= folder.write(f"state-{number:06}.safetensors", _serialised(tensors))
         index["metrics"], metrics = increments.save_metrics(trainer.rows, folder, number)
         folder.commit(index | {"files": files | metrics})
@@ -185,8 +191,11 @@ class Run:
             increments.restore_replay(trainer.replay, folder)
         for name in index.get("frozen", ()):
             trainer.model.get_parameter(name).requires_grad_(False)
-        if VALIDATION in index["files"]:
-            self.validation = offline.from_arrays(safetensors.numpy.load(folder.read(VALIDATION)), *self._spaces)
+        if (name := _validation_name(past := index.get("past", 0))) in index["files"]:
+            arrays = safetensors.numpy.load(folder.read(name))
+            self.held_out = offline.HeldOut(offline.from_arrays(arrays, *self._spaces), past)
+        if best := index.get("best"):
+            self.best = Best(best["update"], best["error"], under("best", state))
         trainer.rows = folder.read_rows(salvage or not replay)
         self.kept, self.began_from, self.changes = _kept_in(folder), index.get("init"), list(index["changes"])
 
@@ -197,6 +206,11 @@ def read_state(folder: RunFolder) -> dict[str, Any]:
 
 def _serialised(tensors: dict[str, Tensor]) -> bytes:
     return safetensors.torch.save({name: value.to("cpu", copy=True).contiguous() for name, value in tensors.items()})
+
+
+def _validation_name(past: int) -> str:
+    """An older run gains its past in a new file, so that a save which is cut short leaves the old one whole."""
+    return f"validation-000001{f'-{past}' if past else ''}.safetensors"
 
 
 def _kept_name(update: int) -> str:

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
-from workbench.checks import check_memory
+from workbench.checks import check_memory, check_names
 from workbench.data.episode import Episode, lengths, take, time_first
 from workbench.envs.recordings import Classes, SeenRange
 from workbench.models import nested
 from workbench.models.base import Model
 from workbench.models.nn.shapes import shaped
-from workbench.models.observations import Packed
 from workbench.models.rng import Rng
 from workbench.models.sequences import State, each
 
@@ -37,15 +37,14 @@ def dreams(
     steps: int,
     plans: Tensor | None,
     context: int = 0,
-    seen: "Observed | None" = None,
 ) -> list[tuple[Any, Any, np.ndarray, np.ndarray]]:
     """The observations, actions, rewards and endings of one dream from each of `starts`.
 
     `plans` are (steps, dreams, width) action vectors, or None for the actor's. All but the actions begin `context`
-    steps before the start. A model with no reward head gives NaN. `seen` is the episode, if it is observed already.
+    steps before the start. A model with no reward head gives NaN.
     """
     model.require("predict_observation", *["policy"] * (plans is None and model.actions.components != [(True, 1)]))
-    seen, results = seen or observe(model, episode, max(starts)), []
+    seen, results = observe(model, episode, max(starts)), []
     values = seen.features.shape[-1] + sum(map(math.prod, model.observations.shapes.values()))
     check_memory(f"A dream of steps={steps:,}", len(starts) * steps * (8 * values + 4096))
     futures, taken = model.imagine_sequence(seen.at(starts), steps, plans)
@@ -108,14 +107,27 @@ def check_step(name: str, step: int, episode: Episode) -> None:
 
 def planned(model: Model, actions: Any, steps: int | None) -> tuple[Any, Tensor]:
     """The first `steps` of a user's `actions`, by default all: as arrays, and as the agent's vectors."""
+    if isinstance(actions, pd.DataFrame):
+        actions = _columns(model.actions.space, actions)
     in_a_row = isinstance(actions, tuple) and not isinstance(model.actions.space, gym.spaces.Tuple)
     actions = time_first(list(actions) if in_a_row else actions)
+    if model.actions.space.shape == (1,) and np.ndim(actions) == 1:
+        actions = actions[:, None]
     count = min(lengths(actions))
     steps = steps or max(count, 1)
     if count < steps:
         raise ValueError(f"Imagining {steps} steps needs {steps} actions, not {count}.")
     actions = take(model.actions.space, actions, slice(steps))
     return actions, inside(model, action_vectors(model, actions, steps))
+
+
+def _columns(space: Any, table: pd.DataFrame) -> Any:
+    """A table of actions, by the names of its columns where the actions have names."""
+    names = list(space.keys() if isinstance(space, gym.spaces.Dict) else getattr(space, "columns", ()))
+    check_names("action column", names, list(map(str, table)))
+    if isinstance(space, gym.spaces.Dict):
+        return {name: table[name].to_numpy() for name in names}
+    return (table[names] if names else table.squeeze(axis=1)).to_numpy()
 
 
 def inside(model: Model, vectors: Tensor) -> Tensor:
@@ -154,18 +166,21 @@ class Observed(NamedTuple):
         return each(self.states, lambda x: x[steps])
 
 
+def encode(model: Model, episode: Episode, first: int, end: int) -> tuple[Tensor, Tensor]:
+    """The tokens of steps `first` up to `end`, and the actions that led to them."""
+    part = take(model.observations.space, episode.observations, slice(first, end))
+    tokens = model.encoder(model.observations.pack(part, batch=(end - first,)))
+    actions = tokens.new_zeros(end - first, model.actions.width)
+    if end > 1:
+        actions[0 if first else 1 :] = recorded_vectors(model, episode.part(max(first - 1, 0), end - 1))
+    return tokens, actions
+
+
 def observe(model: Model, episode: Episode, last: int, state: State | None = None) -> Observed:
     """Steps 0 to `last`. Nothing after `last` is read. `state` is that of step 0, if the episode has a past."""
     check_step("start", last, episode)
-
-    def packed(first: int, end: int) -> Packed:
-        part = take(model.observations.space, episode.observations, slice(first, end))
-        return model.observations.pack(part, batch=(end - first,))
-
-    tokens = torch.cat([model.encoder(packed(at, min(at + CHUNK, last + 1))) for at in range(0, last + 1, CHUNK)])
-    actions = tokens.new_zeros(last + 1, model.actions.width)
-    if last:
-        actions[1:] = recorded_vectors(model, episode.part(0, last))
+    chunks = (encode(model, episode, at, min(at + CHUNK, last + 1)) for at in range(0, last + 1, CHUNK))
+    tokens, actions = map(torch.cat, zip(*chunks, strict=True))
     steps = [state or model.observe(model.first_state(1), actions[:1], tokens[:1])[0]]
     for at in range(1, last + 1):
         steps.append(model.observe(dict(steps[-1]), actions[at : at + 1], tokens[at : at + 1])[0])

@@ -169,6 +169,12 @@ class ReadOnlyModel:
         name = self._name(name)
         return policies.OnePlayerView(self._visit(), name, self._player(random))
 
+    def _fresh_episodes(self, count: int, steps: int, seed: int, only_agent: bool = False) -> list[Episode]:
+        """Half are played at random, and half by the agent if there is one."""
+        players = ["agent" if only_agent else "random", "agent" if self._model.has("policy") else "random"]
+        seeds = np.random.default_rng(seed).integers(2**31, size=count).tolist()
+        return [self.record(steps, one, players[number // 2 % 2]) for number, one in enumerate(seeds)]
+
     def _usual_length(self) -> int | None:
         """The length at which games are cut off, if that is known."""
         return None

@@ -39,7 +39,7 @@ class Card:
 
     table: pd.DataFrame
     title: str
-    note: str = ""  # on the baselines
+    note: str = ""  # on the baselines and the weights
 
     @property
     def verdict(self) -> str:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from workbench.analysis import open_loop
 from workbench.analysis.measures import relative_error, share, small_things
 from workbench.checks import Index, checked
 from workbench.data.episode import Episode
@@ -14,6 +13,7 @@ from workbench.envs.recordings import Classes
 from workbench.experiment import Experiment
 from workbench.models.nested import pick
 from workbench.models.standardising import SAMPLE_STEPS, Standardised
+from workbench.using import open_loop
 from workbench.views.view import Chart, View, counted
 
 

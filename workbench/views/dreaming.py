@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from workbench.analysis import open_loop
 from workbench.analysis.measures import share, small_things
 from workbench.checks import Count, Index, check_names, checked
 from workbench.data.episode import Episode, take
 from workbench.experiment import Experiment
-from workbench.using import inference
+from workbench.using import inference, open_loop
 from workbench.views.comparing import frames, side_by_side, usual_variance
 from workbench.views.view import Chart, View, counted
 
@@ -105,10 +104,9 @@ def horizon_error(
     if steps > len(episode):
         raise ValueError(f"This episode has only {len(episode)} steps. Lower steps={steps}, or record a longer one.")
     starts = open_loop.branch_points(len(episode), branches)
-    plans = open_loop.plans_from(inference.recorded_vectors(exp.agent, episode), starts, steps)
     with inference.looking(exp.agent, seed) as model:
-        drawn = [observations for observations, *_ in inference.dreams(model, episode, starts, steps, plans)]
-    dreams = list(zip(starts, drawn, strict=True))
+        futures = open_loop.futures_at(model, [(episode, start) for start in starts], steps, 1)
+        dreams = [(start, take(model.observations.space, x, 0)) for start, x in zip(starts, futures, strict=True)]
     error, baseline = _errors(exp, episode, dreams, steps)
     videos = {start: frames(exp, drawn) for start, drawn in dreams}
     counts = small_things(frames(exp, episode.observations), videos, steps + 1)

@@ -17,6 +17,11 @@ METRICS = {  # column: title, meaning, what healthy looks like
         "The world model's loss on episodes that it does not train on.",
         "falls. If it rises while the total loss falls, the model is learning the data by heart.",
     ),
+    "val/error": (
+        "Held-out error",
+        "The error of forecasts of those episodes, 1 to 50 steps ahead, over that of the mean observation.",
+        "falls. Forecasts and the report use the weights at which it was lowest.",
+    ),
     "dream_error": (
         "Dream error",
         "The error ten steps into a dream, over that of the mean observation.",
@@ -29,7 +34,7 @@ METRICS = {  # column: title, meaning, what healthy looks like
     ),
     "relative_error": (
         "Relative error",
-        "Reconstruction error over that of the mean observation.",
+        "Reconstruction error over that of the mean observation. A carried key is predicted a step ahead.",
         "falls well below 1. At 1, only the average is learned.",
     ),
     "small_things": ("Small things", "The share of small, moving things that are drawn.", "rises towards 1."),

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-import numpy as np
 from pydantic import Field, SkipValidation
 
 from workbench.analysis import baselines
@@ -39,7 +38,7 @@ def report(
     whole, source = _episodes(list(named.values()), episodes, seed)
     if not (reached := sorted({horizon for horizon in horizons if horizon <= max(map(len, whole))})):
         raise ValueError(f"The longest episode has {max(map(len, whole))} steps. Lower horizons={sorted(horizons)}.")
-    found = Measurement(named, whole, reached, seed, games)
+    found = Measurement(named, next(iter(named.values()))._run.held_out.with_past(whole), reached, seed, games)
     steps = counted(sum(piece.length for piece in found.pieces), "step")
     whose = "the model" if len(named) == 1 else f'"{found.teacher}"'
     data = "these episodes, as no model has a replay" if found.teacher is None else f"the replay of {whose}"
@@ -47,6 +46,15 @@ def report(
         f'"last" repeats the last observation, "mean" is the mean one, and "linear" is an ARX model of order '
         f"{found.order}. They were fitted to {data}."
     )
+    for name, exp in named.items():
+        if exp._run.best:
+            subject = "The model" if len(named) == 1 else f'"{name}"'
+            note += f" {subject} has {exp._which_weights(found.updates[name])}."
+    if any(exp._run.best and exp._run.held_out.shares_any(whole) for exp in named.values()):
+        note += (
+            " These episodes also chose those weights, and set the band of a forecast, so the errors may be a little"
+            " low. Pass other episodes= for a clean test."
+        )
     return Card(found.table(), f"Report on {steps} of {counted(len(whole), f'{source} episode')}", note)
 
 
@@ -57,9 +65,7 @@ def _episodes(models: list[Experiment], given: Any, seed: int) -> tuple[list[Epi
             raise TypeError("episodes must be one Episode or several, with at least one step each.")
         return listed, "given"
     if not (offline := [exp for exp in models if not exp.has_simulator]):
-        players = ["random", "agent" if models[0].agent.has("policy") else "random"]
-        seeds = np.random.default_rng(seed).integers(2**31, size=FRESH).tolist()
-        return [models[0].record(PIECE, one, players[number // 2 % 2]) for number, one in enumerate(seeds)], "fresh"
+        return models[0]._fresh_episodes(FRESH, PIECE, seed), "fresh"
     if not offline[0].validation or len({str(exp._run.env) for exp in offline}) > 1:
         raise ValueError(
             "These models do not all hold out the same episodes, or they hold out none. Pass episodes= that none of "
