@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from workbench.checks import extra
 from workbench.data.episode import Episode
 from workbench.models import nested
 from workbench.models.base import Model
@@ -41,10 +42,10 @@ def episodes(dataset: Any, model: Model) -> Iterator[Episode]:
             raise ValueError(f"Episode {number}: {error} Nothing was added.") from None
 
 
-def read(folder: Path, take_room: Callable[[Path, float], None]) -> Iterator[Episode]:
+def read(folder: Path, reserve: Callable[[Path, float], None]) -> Iterator[Episode]:
     dataset = _open(folder)
     leaves = (leaf for _, leaf in nested.leaves(dataset.observation_space, "").values() if leaf.shape is not None)
-    take_room(folder, dataset.total_steps * sum(np.prod(x.shape or ()) * np.dtype(x.dtype).itemsize for x in leaves))
+    reserve(folder, dataset.total_steps * sum(np.prod(x.shape or ()) * np.dtype(x.dtype).itemsize for x in leaves))
     return map(_episode, dataset.iterate_episodes())
 
 
@@ -55,25 +56,21 @@ def _episode(data: Any) -> Episode:
 
 
 def _open(name: str | os.PathLike[str]) -> Any:
-    try:
-        from minari import MinariDataset
-        from minari.dataset.minari_storage import MinariStorage
-        from minari.storage.datasets_root_dir import get_dataset_path
-    except ImportError:
-        raise ImportError('Reading a dataset needs Minari: pip install "minari[hdf5]"') from None
+    minari = extra("minari", "minari")
     given = Path(name).expanduser()
-    folder = given if given.is_dir() else get_dataset_path(str(given))
+    folder = given if given.is_dir() else minari.storage.get_dataset_path(str(given))
     found = [path for path in (folder / "data", folder) if (path / "metadata.json").is_file()]
     if not found:
         raise FileNotFoundError(
             f"There is no Minari dataset in {folder}. Give a dataset's folder, or fetch it first: minari download ID"
         )
-    if not {"observation_space", "action_space"} <= MinariStorage.read_raw_metadata(found[0]).keys():
+    metadata = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(found[0])
+    if not {"observation_space", "action_space"} <= metadata.keys():
         raise ValueError(
             f"{folder} does not record its spaces, so Minari would run the environment code that it names. "
             "If you trust it, pass minari.load_dataset(...) instead."
         )
-    return MinariDataset(found[0])
+    return minari.MinariDataset(found[0])
 
 
 def _check_meaning(kind: str, theirs: gym.Space, ours: gym.Space) -> None:
@@ -89,17 +86,11 @@ def _check_meaning(kind: str, theirs: gym.Space, ours: gym.Space) -> None:
 
 
 def _warn_of_jpeg(dataset: Any, model: Model) -> None:
-    """Minari takes any such array for a photograph."""
+    """Minari takes any large array of bytes for a photograph."""
+    from minari.dataset.minari_storage import is_image_space
+
     leaves = nested.leaves(dataset.observation_space, "observation")
-    lossy = [
-        name
-        for name, (_, leaf) in leaves.items()
-        if name in model.observations.shapes
-        and isinstance(leaf, gym.spaces.Box)
-        and (leaf.dtype, leaf.low.max(), leaf.high.min()) == (np.uint8, 0, 255)
-        and len(leaf.shape) in (2, 3)
-        and min(leaf.shape[:2]) >= 32
-    ]
+    lossy = [name for name, (_, leaf) in leaves.items() if name in model.observations.shapes and is_image_space(leaf)]
     if lossy and dataset.storage.jpeg_encoding:
         warnings.warn(
             f"Minari stored {lossy} as JPEG, so the values differ from those of the environment, which ruins a grid "

@@ -88,15 +88,15 @@ class PackedEnv(gym.Env):
                     raise ValueError(f"The reward is {outcome.reward}, not a finite number")
             except ValueError as error:
                 raise ValueError(f"Agent {name!r}: {error}" if game.is_team else str(error)) from None
-            seat, step["reward"] = game.names.index(name), np.array([outcome.reward], np.float32)
+            player, step["reward"] = game.names.index(name), np.array([outcome.reward], np.float32)
             for field, value in step.items():
-                steps[field][seat : seat + 1] = value
+                steps[field][player : player + 1] = value
                 checksum = zlib.crc32((value.astype(np.float32) if value.itemsize > 4 else value).tobytes(), checksum)
-            steps["is_first"][seat], steps["is_last"][seat] = outcome.first, outcome.last
-            steps["is_terminal"][seat], steps["present"][seat] = outcome.terminated, True
-            steps["action"][seat] = 0 if outcome.first else action[seat]
+            steps["is_first"][player], steps["is_last"][player] = outcome.first, outcome.last
+            steps["is_terminal"][player], steps["present"][player] = outcome.terminated, True
+            steps["action"][player] = 0 if outcome.first else action[player]
             if (mask := legal_actions(self.actions, outcome.observation, outcome.info)) is not None:
-                steps["mask"][seat] = mask
+                steps["mask"][player] = mask
         self.record = self.record._replace(checksum=checksum, in_episode=bool(game.present))
         return steps, {"report": Report(self.record, game.length, game.statistics.get(), _metrics(game))}
 

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any
 
 import gymnasium as gym
 
@@ -55,7 +55,7 @@ class SideChannel:
         return self._values.get(key, default)
 
 
-class GymEnvironmentAdapter:
+class GymEnvironmentAdapter(contextlib.AbstractContextManager):
     """One environment, seen as a world with one named agent. It is reset on construction, and is thread-safe.
 
     Setting `env_name`, or sending `("env", name)` on `side_channel`, swaps the environment at the next reset.
@@ -162,9 +162,6 @@ class GymEnvironmentAdapter:
             if not self._closed:
                 closing.callback(self._env.close)
             self._closed, self._next = True, None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

@@ -10,6 +10,7 @@ from ale_py import Action
 from ale_py.env import AtariEnv
 
 from workbench.checks import checked_action, checked_seed, integer
+from workbench.envs.wrappers import layers
 
 
 class AtariWrapper(gym.wrappers.AtariPreprocessing):
@@ -175,9 +176,9 @@ def _check_emulator(env: gym.Env) -> None:
             f"This environment skips frames itself (frameskip={game._frameskip}). "
             f"Make it with gymnasium.make({name!r}, frameskip=1), or use make_env({name!r})."
         )
-    if any(isinstance(wrapper, gym.wrappers.AtariPreprocessing) for wrapper in _wrappers(env)):
+    if any(isinstance(wrapper, gym.wrappers.AtariPreprocessing) for wrapper in layers(env)):
         raise ValueError(f"This environment is already preprocessed. Pass the options to make_env({name!r}, ...).")
-    if any(isinstance(wrapper, gym.wrappers.TimeLimit) for wrapper in _wrappers(env)):
+    if any(isinstance(wrapper, gym.wrappers.TimeLimit) for wrapper in layers(env)):
         message = "A time limit inside AtariWrapper counts frames. Its own max_episode_steps counts agent steps."
         warnings.warn(message, stacklevel=3)
 
@@ -188,11 +189,7 @@ def _direct_actions(env: gym.Env) -> list[Action] | None:
     Sending these straight to the emulator saves the picture that `env.step` makes of each frame, which nobody reads.
     """
     game: Any = env.unwrapped
-    only_checks = all(type(w) in (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker) for w in _wrappers(env))
-    if type(game) is AtariEnv and only_checks and not game.continuous:
+    unchanging = AtariEnv, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker
+    if all(type(layer) in unchanging for layer in layers(env)) and not game.continuous:
         return [Action.__members__[meaning] for meaning in game.get_action_meanings()]
     return None
-
-
-def _wrappers(env: gym.Env) -> list[gym.Wrapper]:
-    return [env, *_wrappers(env.env)] if isinstance(env, gym.Wrapper) else []

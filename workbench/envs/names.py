@@ -70,15 +70,15 @@ def _import_family(family: str, name: str) -> None:
         imported[0].register_envs()
 
 
-def _near_names(name: str, count: int = 5) -> list[str]:
+def _near_names(name: str) -> list[str]:
     """The current ids that contain `name` or are spelt nearly like it, best first."""
     title = _split(name)[1]
     ids: dict[str, list[str]] = {}
     for spec in current_specs():
         ids.setdefault(plain(spec.name), []).append(spec.id)
     containing = sorted((known for known in ids if title and title in known), key=len)
-    titles = dict.fromkeys(containing + difflib.get_close_matches(title, ids, count))
-    return [env_id for known in titles for env_id in ids[known]][:count]
+    titles = dict.fromkeys(containing + difflib.get_close_matches(title, ids, 5))
+    return [env_id for known in titles for env_id in ids[known]][:5]
 
 
 def current_specs() -> list[EnvSpec]:

@@ -31,7 +31,7 @@ class EnvSource:
         self.env, self.options = resolve_name(env) if isinstance(env, str) and env != RECORDINGS else env, dict(options)
         self.name = self.env if isinstance(self.env, str) else None
         self.training: list[Game] = []
-        self.borrower: EvaluationGame | None = None  # the visit whose episode the training environment is in
+        self.borrower: EvaluationGame | None = None  # the game whose episode the training environment is in
         self.firsts: list[Any] = []  # with recordings in place of an environment, some first observations
         self._needs_thread = False
         self._videos: set[tuple[str, str]] = set()

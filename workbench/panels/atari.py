@@ -69,8 +69,8 @@ class AtariExplorer(Panel):
         return values | {"max_episode_steps": values["max_episode_steps"] or None}
 
     def _make(self, env_id: str) -> Any:
-        if not is_atari(resolve_name(env_id)):
-            raise ValueError(f"{resolve_name(env_id)} is not an Atari game. Try pong or breakout.")
+        if not is_atari(env_id):
+            raise ValueError(f"{env_id} is not an Atari game. Try pong or breakout.")
         return make_env(env_id, **self._values())
 
     def _restart(self) -> None:

@@ -99,11 +99,8 @@ def _last_trained(folder: Folder) -> str:
 def _preview(env_id: str) -> View:
     """The spaces, the first observations of random play, and the screen."""
     with make_env(env_id) as env:
-        stride, space, seen = (
-            20 if is_atari(env_id) else 1,
-            env.observation_space,
-            [copy.deepcopy(env.reset(seed=0)[0])],
-        )
+        stride, space = 20 if is_atari(env_id) else 1, env.observation_space
+        seen = [copy.deepcopy(env.reset(seed=0)[0])]
         env.action_space.seed(0)
         for _ in range(stride * (PREVIEWS - 1)):
             observation, _, terminated, truncated, _ = env.step(env.action_space.sample())

@@ -47,8 +47,6 @@ class PlayPanel(Panel):
         buttons = [
             self.start_and_stop(self._game, "Play", "Pause"),
             self.button("Step", "step-forward", self._do, "step"),
-        ]
-        buttons += [
             self.button("Re-sync", "eye", self._do, "sync"),
             self.button("New game", "refresh", self._do, "reset"),
         ]

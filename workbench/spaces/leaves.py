@@ -13,11 +13,6 @@ from .dispatch import flatdim, flatten, flatten_space, unflatten
 INT32 = np.dtype(np.int32)
 
 
-@flatdim.register
-def _flatdim_box(space: Box | MultiBinary) -> int:
-    return math.prod(space.shape)
-
-
 @flatten.register(Box | MultiBinary)
 def flatten_box(space: Any, x: Any, copy: bool = True) -> Array:
     values, shape = _checked(space, x, copy), space.shape

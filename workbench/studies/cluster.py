@@ -8,8 +8,9 @@ import socket
 import sys
 import threading
 import urllib.parse
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import psutil
 
@@ -81,19 +82,10 @@ def kept_to_this_machine() -> Iterator[None]:
                     f"Ray {ray.__version__} has no {module}.{name}, so it cannot be kept to this machine. Install the "
                     'tested version with pip install ".[ray]" in a clone of the workbench, or call ray.init() yourself.'
                 )
-            _replace(vars(owner), name, value, cleanup)
-        for name, value in variables.items():
-            _replace(os.environ, name, value, cleanup)
+            cleanup.enter_context(mock.patch.object(owner, name, value))
+        cleanup.enter_context(mock.patch.dict(os.environ, variables))
         cleanup.callback(_stop, psutil.Process().children())
         yield
-
-
-def _replace(names: MutableMapping[str, Any], name: str, value: Any, cleanup: contextlib.ExitStack) -> None:
-    if name in names:
-        cleanup.callback(names.update, {name: names[name]})
-    else:
-        cleanup.callback(names.pop, name, None)
-    names[name] = value
 
 
 def _stop(earlier: list[psutil.Process]) -> None:

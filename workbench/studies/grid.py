@@ -55,11 +55,8 @@ def _split(env: Any, keywords: dict[str, Any]) -> tuple[EnvSource, str, dict[str
     if not isinstance(pixels, bool) or not isinstance(options, Mapping):
         raise TypeError("pixels must be True or False, and env_options a dict.")
     identity.saved_env({"options": options})  # refuses what cannot be saved
-    return (
-        EnvSource(env, {**options, **({"pixels": True} if pixels else {})}),
-        preset_for(rest.pop("preset", "quick"), rest),
-        rest,
-    )
+    source = EnvSource(env, {**options, **({"pixels": True} if pixels else {})})
+    return source, preset_for(rest.pop("preset", "quick"), rest), rest
 
 
 def plan(env: Any, grid: Mapping[str, Any], seeds: Iterable[int], root: Path, fixed: dict[str, Any]) -> list[Run]:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import importlib.util
-import math
 import pickle
 import sys
 import traceback
@@ -108,25 +107,20 @@ def sweep(
         if not importlib.util.find_spec("ray"):
             raise ImportError('A sweep needs Ray. In a clone of the workbench, run: pip install ".[ray]"')
         pickles = {run.folder: _pickle(run) for run in unfinished}
-        with _plain_interrupt(folder), cluster.connected(address, workers and workers * int(needs["CPU"])):
-            cluster.check_fits(needs)
-            for run in unfinished:
-                RunFolder(run.folder).label(run.labels)
-            skipped = len(runs) - len(pickles)
-            with tqdm(desc="Runs", total=len(runs), initial=skipped, file=sys.stdout, disable=not progress) as bar:
-                errors = _train_all(pickles, steps, needs, retries, bar)
+        try:
+            with cluster.connected(address, workers and workers * int(needs["CPU"])):
+                cluster.check_fits(needs)
+                for run in unfinished:
+                    RunFolder(run.folder).label(run.labels)
+                done = len(runs) - len(pickles)
+                with tqdm(desc="Runs", total=len(runs), initial=done, file=sys.stdout, disable=not progress) as bar:
+                    errors = _train_all(pickles, steps, needs, retries, bar)
+        except KeyboardInterrupt:
+            raise Interrupted(f"Interrupted. The runs are saved in {folder}. Run this again to go on.") from None
     table = pd.DataFrame([_row(run, errors) for run in runs])
     if errors:
         warnings.warn(f"{len(errors)} of {len(runs)} runs failed. Their rows say why.", stacklevel=5)  # past `checked`
     return Sweep(table, {str(path): text for path, text in errors.items()})
-
-
-@contextlib.contextmanager
-def _plain_interrupt(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        raise Interrupted(f"Interrupted. The runs are saved in {folder}. Run this again to go on.") from None
 
 
 def _counters(folder: RunFolder) -> dict[str, float]:
@@ -146,7 +140,7 @@ def _row(run: Run, errors: dict[Path, str]) -> dict[str, Any]:
         "seed": run.keywords["seed"],
         "status": "failed" if error else "finished",
         **_counters(folder),
-        "score": sum(scores) / len(scores) if scores else math.nan,
+        "score": pd.Series(scores, dtype=float).mean(),
         "error": error and error.partition("\n\n")[0],
         "folder": str(run.folder),
     }

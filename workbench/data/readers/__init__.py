@@ -15,9 +15,9 @@ from workbench.checks import Count, Positive, checked
 from workbench.data import minari_data
 from workbench.data.episode import Episode
 from workbench.data.readers import formats, frames, lerobot
+from workbench.data.readers.budget import Budget
 from workbench.data.readers.columns import Layout
 from workbench.data.readers.pooling import pooled
-from workbench.data.readers.room import Room
 from workbench.data.readers.rows import Found, episodes_of
 from workbench.data.readers.table import Table
 
@@ -58,14 +58,14 @@ def read_episodes(
     """
     same_row = action_leads_to == "same row"
     layout = Layout(observations, actions, episode, rewards, terminated, time, same_row, decimal, dayfirst)
-    room = Room(limit_gib * 2**30, (size, size) if isinstance(size, int) else size)
+    budget = Budget(limit_gib * 2**30, (size, size) if isinstance(size, int) else size)
     if isinstance(path, pd.DataFrame):
         table = Table(source := "The DataFrame", formats.numbered(path), decimal)
-        found = list(episodes_of(table, layout, room))
+        found = list(episodes_of(table, layout, budget))
     elif not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a file, a folder or a pandas DataFrame, not a {type(path).__name__}.")
     elif Path(source := os.path.expanduser(path)).exists():
-        found = list(_read(Path(source), layout, room, 0))
+        found = list(_read(Path(source), layout, budget, 0))
     else:
         raise FileNotFoundError(f"There is no {source}. Give a file or a folder on this machine.")
     if not found:
@@ -73,33 +73,33 @@ def read_episodes(
     return pooled(found)
 
 
-def _read(path: Path, layout: Layout, room: Room, depth: int) -> Iterator[Found]:
+def _read(path: Path, layout: Layout, budget: Budget, depth: int) -> Iterator[Found]:
     if path.is_dir():
-        yield from _folder(path, layout, room, depth)
+        yield from _folder(path, layout, budget, depth)
     elif path.suffix.lower() in frames.VIDEOS:
-        yield from _with_table(path, frames.read_video(path, room), _tables_beside(path), layout, room)
+        yield from _with_table(path, frames.read_video(path, budget), _tables_beside(path), layout, budget)
     elif formats.ending(path) in formats.READERS:
-        yield from episodes_of(formats.read_table(path, layout, room), layout, room)
+        yield from episodes_of(formats.read_table(path, layout, budget), layout, budget)
     else:
         known = ", ".join([*formats.READERS, *frames.VIDEOS])
         raise ValueError(f"Cannot read {path.name}. Give a folder, or one of: {known}. {formats.ANY_OTHER}")
 
 
-def _folder(path: Path, layout: Layout, room: Room, depth: int) -> Iterator[Found]:
+def _folder(path: Path, layout: Layout, budget: Budget, depth: int) -> Iterator[Found]:
     inside = sorted((x for x in path.iterdir() if not x.name.startswith((".", "~$", "__"))), key=frames.natural_order)
     clips = [x for x in inside if x.is_dir() or x.suffix.lower() in frames.VIDEOS]
     if depth > MOST_DEPTH:
         raise ValueError(f"{path} is past the limit of {MOST_DEPTH} folders in folders. Give one that is further in.")
     if (path / "meta" / "info.json").is_file():
-        yield from lerobot.episodes(path, layout, room)
+        yield from lerobot.episodes(path, layout, budget)
     elif minari_data.is_folder(path):
-        for episode in minari_data.read(path, room.take):
-            shrunk = optree.tree_map(room.shrunk, episode.observations)
+        for episode in minari_data.read(path, budget.take):
+            shrunk = optree.tree_map(budget.shrunk, episode.observations)
             yield Found(str(path), dataclasses.replace(episode, observations=shrunk))
     elif pictures := [x for x in inside if x.suffix.lower() in frames.PICTURES]:
         if len(pictures) > 1 and not clips:
-            own = list(filter(_is_table, inside))
-            yield from _with_table(path, frames.read_pictures(pictures, room), own + _tables_beside(path), layout, room)
+            tables = [*filter(_is_table, inside), *_tables_beside(path)]
+            yield from _with_table(path, frames.read_pictures(pictures, budget), tables, layout, budget)
         else:
             raise ValueError(
                 f"{path} holds {pictures[0].name}, but not frames alone. Put the frames of each episode, "
@@ -109,7 +109,7 @@ def _folder(path: Path, layout: Layout, room: Room, depth: int) -> Iterator[Foun
         taken = {table for clip in clips for table in _tables_beside(clip)}
         alone = [x for x in inside if _is_table(x) and x not in taken]
         for one in sorted(clips + alone, key=frames.natural_order):
-            yield from _read(one, layout, room, depth + 1)
+            yield from _read(one, layout, budget, depth + 1)
 
 
 def _is_table(path: Path) -> bool:
@@ -123,13 +123,13 @@ def _tables_beside(clip: Path) -> list[Path]:
     return [path for number, path in enumerate(found) if not any(map(path.samefile, found[:number]))]
 
 
-def _with_table(path: Path, video: np.ndarray, beside: list[Path], layout: Layout, room: Room) -> Iterator[Found]:
+def _with_table(path: Path, video: np.ndarray, beside: list[Path], layout: Layout, budget: Budget) -> Iterator[Found]:
     if len(beside) > 1:
         raise ValueError(f"{path} has the tables {', '.join(x.name for x in beside)}. Keep one, or join them.")
-    table = formats.read_table(beside[0], layout, room) if beside else Table(str(path), pd.DataFrame())
+    table = formats.read_table(beside[0], layout, budget) if beside else Table(str(path), pd.DataFrame())
     if beside and len(table.frame) not in (len(video), len(video) - 1):
         raise ValueError(
             f"{table.source} has {len(table.frame):,} rows, and {path.name} has {len(video):,} frames. "
             "Give one row for each frame; the last may be left out."
         )
-    return episodes_of(table, layout, room, video)
+    return episodes_of(table, layout, budget, video)

@@ -15,8 +15,8 @@ import numpy as np
 import pandas as pd
 
 from workbench.checks import extra
+from workbench.data.readers.budget import Budget
 from workbench.data.readers.columns import USUAL, Layout
-from workbench.data.readers.room import Room
 from workbench.data.readers.table import NUMBER, Table, plain
 
 HEAD_LINES = 100  # in which the header is looked for
@@ -28,9 +28,9 @@ def ending(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_table(path: Path, layout: Layout, room: Room) -> Table:
+def read_table(path: Path, layout: Layout, budget: Budget) -> Table:
     try:
-        return Table(str(path), READERS[ending(path)](path, layout, room), layout.decimal)
+        return Table(str(path), READERS[ending(path)](path, layout, budget), layout.decimal)
     except (ValueError, EOFError, csv.Error, gzip.BadGzipFile, zipfile.BadZipFile) as error:
         raise ValueError(f"Cannot read {path}: {str(error).strip()}") from None
 
@@ -45,10 +45,10 @@ def is_prose(path: Path) -> bool:
     return 3 * sum(bool(re.search(rb"\d", word)) for word in words) <= len(words)
 
 
-def _read_csv(path: Path, layout: Layout, room: Room) -> pd.DataFrame:
+def _read_csv(path: Path, layout: Layout, budget: Budget) -> pd.DataFrame:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rb") as file:
-        room.take(path, 2 * file.seek(0, 2))
+        budget.take(path, 2 * file.seek(0, 2))
     with opener(path, "rt", encoding="utf-8-sig", errors="backslashreplace") as file:
         head = [line.lstrip("# ") for line in itertools.islice(file, HEAD_LINES)]  # np.savetxt writes "# names"
         if "\0" in "".join(head):
@@ -115,9 +115,9 @@ def _width(rows: list[list[str]]) -> int:
     return statistics.mode([len(row) for row in reversed(rows) if "".join(row).strip()] or [0])
 
 
-def _read_excel(path: Path, layout: Layout, room: Room) -> pd.DataFrame:
+def _read_excel(path: Path, layout: Layout, budget: Budget) -> pd.DataFrame:
     extra("openpyxl", "data")
-    room.take(path, _unpacked_size(path))
+    budget.take(path, _unpacked_size(path))
     book = pd.read_excel(path, None, header=None, dtype=object, keep_default_na=False, na_values=[""])
     if len(sheets := [name for name, sheet in book.items() if len(sheet)]) != 1:
         raise ValueError(f"one sheet must be filled, not {sheets}. Pass pd.read_excel(path, sheet_name) instead.")
@@ -128,17 +128,17 @@ def _read_excel(path: Path, layout: Layout, room: Room) -> pd.DataFrame:
     return frame.iloc[header + 1 :].dropna(how="all").infer_objects()
 
 
-def _read_parquet(path: Path, layout: Layout, room: Room) -> pd.DataFrame:
+def _read_parquet(path: Path, layout: Layout, budget: Budget) -> pd.DataFrame:
     about = extra("pyarrow.parquet", "data").read_metadata(path)
     groups = map(about.row_group, range(about.num_row_groups))
     chunks = [group.column(number) for group in groups for number in range(about.num_columns)]
-    room.take(path, sum(max(8 * chunk.num_values, chunk.total_uncompressed_size) for chunk in chunks))
+    budget.take(path, sum(max(8 * chunk.num_values, chunk.total_uncompressed_size) for chunk in chunks))
     return numbered(pd.read_parquet(path))
 
 
-def _read_npz(path: Path, layout: Layout, room: Room) -> pd.DataFrame:
+def _read_npz(path: Path, layout: Layout, budget: Budget) -> pd.DataFrame:
     """An array that ends early leaves empty cells."""
-    room.take(path, _unpacked_size(path))
+    budget.take(path, _unpacked_size(path))
     try:
         with np.load(path, allow_pickle=False) as file:
             arrays = {name: values for name, values in file.items() if values.ndim}

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from workbench.checks import extra
-from workbench.data.readers.room import Room
+from workbench.data.readers.budget import Budget
 
 VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".gif")
 PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
@@ -22,20 +22,20 @@ def natural_order(path: Path) -> list[Any]:
     return [int(part) if number % 2 else part.casefold() for number, part in enumerate(re.split(r"(\d+)", path.stem))]
 
 
-def gathered(path: Path, count: int, frames: Iterable[np.ndarray], room: Room) -> np.ndarray:
-    """Up to `count` frames, which are refused before any is decoded if there is no room for them."""
-    room.take(path, count * room.frame_bytes)
-    video, done = np.empty((count, *room.size[::-1], 3), np.uint8), 0
+def gathered(path: Path, count: int, frames: Iterable[np.ndarray], budget: Budget) -> np.ndarray:
+    """Up to `count` frames, which are refused before any is decoded if there is no memory for them."""
+    budget.take(path, count * budget.frame_bytes)
+    video, done = np.empty((count, *budget.size[::-1], 3), np.uint8), 0
     for done, frame in enumerate(itertools.islice(frames, count), 1):
-        video[done - 1] = room.resized(frame)
+        video[done - 1] = budget.resized(frame)
     return video[:done]
 
 
-def read_video(path: Path, room: Room) -> np.ndarray:
-    return _read_gif(path, room) if path.suffix.lower() == ".gif" else read_timed(path, room)[0]
+def read_video(path: Path, budget: Budget) -> np.ndarray:
+    return _read_gif(path, budget) if path.suffix.lower() == ".gif" else read_timed(path, budget)[0]
 
 
-def read_timed(path: Path, room: Room) -> tuple[np.ndarray, np.ndarray]:
+def read_timed(path: Path, budget: Budget) -> tuple[np.ndarray, np.ndarray]:
     """The frames, and the time of each in seconds."""
     av, times = extra("av", "data"), []
 
@@ -53,24 +53,24 @@ def read_timed(path: Path, room: Room) -> tuple[np.ndarray, np.ndarray]:
         with path.open("rb") as file, opened(file) as container:
             count = sum(x.size > 0 for x in container.demux(video=0))  # the header may count only the first fragment
         with path.open("rb") as file, opened(file) as container:
-            return gathered(path, count, decoded(container), room), np.array(times, float)
+            return gathered(path, count, decoded(container), budget), np.array(times, float)
     except (av.FFmpegError, IndexError, OSError) as error:
         raise ValueError(f"{path} is damaged after {len(times)} frames, or is no video: {error}") from None
 
 
-def _read_gif(path: Path, room: Room) -> np.ndarray:
+def _read_gif(path: Path, budget: Budget) -> np.ndarray:
     """Writers merge equal frames into one that lasts longer, so each is repeated for as long as it is shown."""
     with _picture(path) as gif:
-        room.check(path, gif.n_frames * room.frame_bytes)
+        budget.check(path, gif.n_frames * budget.frame_bytes)
         lengths = np.array([frame.info.get("duration") or 100 for frame in ImageSequence.Iterator(gif)])
         single = lengths <= lengths.min() + GIF_TICK  # 25 ms a frame is stored as 20 and 30 in turn
         repeats = np.where(single, 1, (lengths / lengths[single].mean()).round().astype(int))
         frames = (np.asarray(frame.convert("RGB")) for frame in ImageSequence.Iterator(gif))
         shown = itertools.chain.from_iterable(map(itertools.repeat, frames, repeats))
-        return gathered(path, repeats.sum(), shown, room)
+        return gathered(path, repeats.sum(), shown, budget)
 
 
-def read_pictures(paths: list[Path], room: Room) -> np.ndarray:
+def read_pictures(paths: list[Path], budget: Budget) -> np.ndarray:
     numbers = [[part for part in natural_order(path) if isinstance(part, int)] for path in paths]
     if all(len(found) == 1 for found in numbers):
         steps = np.diff(np.ravel(numbers))
@@ -80,7 +80,7 @@ def read_pictures(paths: list[Path], room: Room) -> np.ndarray:
                 f"There is a gap between {before} and {after.name}. Number the frames evenly, or give each episode a "
                 "folder of its own."
             )
-    return gathered(paths[0].parent, len(paths), map(read_picture, paths), room)
+    return gathered(paths[0].parent, len(paths), map(read_picture, paths), budget)
 
 
 def read_picture(path: Any) -> np.ndarray:

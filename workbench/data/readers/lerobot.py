@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from workbench.data.readers import frames
+from workbench.data.readers.budget import Budget
 from workbench.data.readers.columns import Layout, listed
 from workbench.data.readers.formats import read_table
-from workbench.data.readers.room import Room
 from workbench.data.readers.rows import Found, episodes_of
 
 
-def episodes(folder: Path, layout: Layout, room: Room) -> Iterator[Found]:
+def episodes(folder: Path, layout: Layout, budget: Budget) -> Iterator[Found]:
     info = json.loads((folder / "meta" / "info.json").read_text("utf-8-sig"))
     if not str(version := info.get("codebase_version")).startswith("v3"):
         raise ValueError(f"{folder} is a LeRobot dataset of {version}. Convert it to v3.0 with LeRobot's own script.")
@@ -25,13 +25,13 @@ def episodes(folder: Path, layout: Layout, room: Room) -> Iterator[Found]:
     usual = [name for name in kinds if name in (*pictured, "state") or name.startswith("observation")]
     keys = listed(layout.observations) or [name for name in usual if kinds[name] != "string"]
     cameras = [key for key in keys if key in pictured]
-    room.check(folder, len(cameras) * info["total_frames"] * room.frame_bytes)  # each video takes its own as it is read
+    budget.check(folder, len(cameras) * info["total_frames"] * budget.frame_bytes)  # taken as each video is read
     layout = layout._replace(observations=[key for key in keys if key not in cameras])
 
     places: dict[int, dict[str, Any]] = {}  # where each episode's frames are
     for path in sorted(folder.glob("meta/episodes/*/*.parquet")):
-        places |= {int(x["episode_index"]): x for x in read_table(path, layout, room).frame.to_dict("records")}
-    read = functools.lru_cache(len(cameras))(lambda path: frames.read_timed(path, room))
+        places |= {int(x["episode_index"]): x for x in read_table(path, layout, budget).frame.to_dict("records")}
+    read = functools.lru_cache(len(cameras))(lambda path: frames.read_timed(path, budget))
 
     def filmed(key: str, episode: int, times: np.ndarray) -> np.ndarray:
         if episode not in places:
@@ -49,14 +49,14 @@ def episodes(folder: Path, layout: Layout, room: Room) -> Iterator[Found]:
         return video[at]
 
     for path in sorted(folder.glob("data/*/*.parquet")):
-        table, videos = read_table(path, layout, room), {}
+        table, videos = read_table(path, layout, budget), {}
         numbers, times = (table.numbers(table.find(name)).ravel() for name in ("episode_index", "timestamp"))
         for key in cameras:
             if kinds[key] == "image":
                 pictures = (frames.read_picture(io.BytesIO(cell["bytes"])) for cell in table.frame[key])
-                videos[key] = frames.gathered(path, len(numbers), pictures, room)
+                videos[key] = frames.gathered(path, len(numbers), pictures, budget)
                 continue
-            videos[key] = np.empty((len(numbers), *room.size[::-1], 3), np.uint8)
+            videos[key] = np.empty((len(numbers), *budget.size[::-1], 3), np.uint8)
             for episode in np.unique(numbers).tolist():
                 videos[key][numbers == episode] = filmed(key, episode, times[numbers == episode])
-        yield from episodes_of(table, layout, room, videos)
+        yield from episodes_of(table, layout, budget, videos)

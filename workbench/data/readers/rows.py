@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from workbench.data.episode import Episode
+from workbench.data.readers.budget import Budget
 from workbench.data.readers.columns import Layout, find_columns, listed
-from workbench.data.readers.room import Room
 from workbench.data.readers.table import Table, is_empty
 from workbench.data.readers.times import CLOCK, check_gaps, holds_times, read_times
 
@@ -19,7 +19,7 @@ class Found(NamedTuple):
     may_be_choice: bool = False  # whether its action is one column whose type is not float
 
 
-def episodes_of(table: Table, layout: Layout, room: Room, video: Any = None) -> Iterator[Found]:
+def episodes_of(table: Table, layout: Layout, budget: Budget, video: Any = None) -> Iterator[Found]:
     """`video` is the frames that go with the rows, or a dict of such by key."""
     cameras = {} if video is None else video if isinstance(video, dict) else {"image": video}
     if table.frame.empty and not any(map(len, cameras.values())):
@@ -29,7 +29,7 @@ def episodes_of(table: Table, layout: Layout, room: Room, video: Any = None) -> 
         table.end_with([name for use in names.values() for name in use])
     count = max([len(table.frame), *map(len, cameras.values())])
     keys = listed(layout.observations) or names["observations"]
-    observed = {key: _observed(table, table.find(key), room) for key in keys} | cameras
+    observed = {key: _observed(table, table.find(key), budget) for key in keys} | cameras
     bare = len(observed) == 1 and not isinstance(layout.observations, list) and not isinstance(video, dict)
     actions = {name: table.values(name) for name in names["actions"]}
     rewards = table.numbers(names["rewards"][0]).ravel() if names["rewards"] else None
@@ -56,14 +56,14 @@ def episodes_of(table: Table, layout: Layout, room: Room, video: Any = None) -> 
             _joined({name: table.filled(name, values, acted) for name, values in actions.items()}),
             None if rewards is None else table.filled(names["rewards"][0], rewards, acted),
             marks["terminated"][places[-2:]].any() or (marks["success"] & ends)[places[-2:]].any(),
-            times=_carried_on(ticks if stamps is None else stamps, places, len(seen)),
+            times=_observation_times(ticks if stamps is None else stamps, places, len(seen)),
             columns=columns,
         )
         yield Found(table.source, episode, may_be_choice)
 
 
-def _observed(table: Table, name: str, room: Room) -> np.ndarray:
-    values = room.shrunk(table.values(name))
+def _observed(table: Table, name: str, budget: Budget) -> np.ndarray:
+    values = budget.shrunk(table.values(name))
     is_quantity = values.ndim == 1 and values.dtype.kind != "U" and not table.frame.attrs.get("keeps_dtypes")
     return values.astype(float) if is_quantity else values
 
@@ -109,7 +109,7 @@ def _clock(table: Table, names: list[str], dayfirst: bool | None, required: bool
         return "", None
 
 
-def _carried_on(times: Any, places: np.ndarray, length: int) -> np.ndarray | None:
+def _observation_times(times: Any, places: np.ndarray, length: int) -> np.ndarray | None:
     """The times at these places. A last observation that has no row comes one step later."""
     if times is None or len(known := times[places[places < len(times)]]) < 2 or is_empty(known).any():
         return None
@@ -119,7 +119,7 @@ def _carried_on(times: Any, places: np.ndarray, length: int) -> np.ndarray | Non
 def _last_reward_counts(
     rewards: np.ndarray, actions: dict[str, Any], places: np.ndarray, marks: dict[str, Any], ends: np.ndarray
 ) -> bool:
-    """Nothing shows what an episode's last row led to, but it may hold the ending, or the only prize."""
+    """Nothing shows what an episode's last row led to, but it may hold the ending, or the only reward."""
     before, last = places[:-1], places[-1]
     if last >= len(rewards) or not np.isfinite(rewards[last]) or ends[before].any():
         return False  # the row only holds the last observation

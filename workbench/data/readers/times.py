@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from pandas.tseries.api import guess_datetime_format
 
 from workbench.data.readers.table import Table
 
@@ -65,15 +64,14 @@ def _dates(table: Table, name: str, text: pd.Series, dayfirst: bool | None) -> n
 def _parsed(text: pd.Series, dayfirst: bool) -> np.ndarray:
     """Quickly for the dates that are written like the first, and one by one for the others."""
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        style = guess_datetime_format(text.dropna().iloc[0], dayfirst) or "mixed"
-        stamps = pd.to_datetime(text, format=style, dayfirst=dayfirst, errors="coerce", utc=True)
+        stamps = pd.to_datetime(text, dayfirst=dayfirst, errors="coerce", utc=True)
         others = pd.to_datetime(text[stamps.isna()], format="mixed", dayfirst=dayfirst, errors="coerce", utc=True)
     return stamps.dt.as_unit("us").fillna(others.dt.as_unit("us")).to_numpy("datetime64[us]")
 
 
 def check_gaps(table: Table, name: str, times: np.ndarray, places: np.ndarray) -> None:
     if len(places) > 1 and (gaps := _gaps(steps := np.diff(table.filled(name, times, places)))).any():
-        step, usual = (step_text(x) for x in (steps[gaps.argmax()], _usual(steps)))
+        step, usual = (_step_text(x) for x in (steps[gaps.argmax()], _usual(steps)))
         raise table.refuse(
             places[gaps.argmax() + 1],
             f"there is a gap or a repeat: {name!r} moves by {step}, and usually by {usual}. Name the column that "
@@ -81,7 +79,7 @@ def check_gaps(table: Table, name: str, times: np.ndarray, places: np.ndarray) -
         )
 
 
-def step_text(step: Any) -> str:
+def _step_text(step: Any) -> str:
     return str(pd.Timedelta(step)) if isinstance(step, np.timedelta64) else f"{step:g}"
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 
 @dataclasses.dataclass
-class Room:
+class Budget:
     """The bytes that may still be read, and the (width, height) of a frame."""
 
     left: float
