@@ -68,7 +68,7 @@ def test_the_notebook_on_a_short_budget(lab):
     expect(panel.locator("tbody tr")).to_have_count(2)
     expect(panel).to_contain_text("Too few seeds: 2")
     expect(lab.cell(3).locator(".jp-OutputArea")).to_contain_text("The intervals")
-    assert (lab.folder / "runs/horizon/curves.pdf").read_bytes().startswith(b"%PDF")
+    assert (lab.folder / "runs/heads/curves.pdf").read_bytes().startswith(b"%PDF")
 
     with page.expect_download() as download:
         panel.get_by_text("Download CSV").click()
