@@ -5,16 +5,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from workbench.analysis.measures import relative_error, share, small_things
 from workbench.checks import Index, checked
 from workbench.data.episode import Episode
 from workbench.envs.recordings import Classes
 from workbench.experiment import Experiment
-from workbench.models.nested import pick
+from workbench.models.base import Model
+from workbench.models.nested import Path, pick
+from workbench.models.sequences import State, each
 from workbench.models.standardising import SAMPLE_STEPS, Standardised
-from workbench.using import open_loop
+from workbench.using import inference, open_loop
 from workbench.views.view import Chart, View, counted
+
+FUTURES = 16  # whose mean is the prediction of a carried key
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -30,24 +35,48 @@ class Reconstruction(Decoded):
 
 @checked
 def reconstruction(exp: Experiment, episode: Episode, seed: Index = 0) -> Reconstruction:
-    """What the model makes of each observation of `episode`."""
-    real, drawn, steps = episode.observations, exp.reconstruct(episode, seed), np.arange(len(episode) + 1)
-    errors = []
-    for key in exp.agent.observations.keys:
-        values = _numbers(key, real)
+    """What the model makes of each observation of `episode`. A key that it carries is predicted a step ahead."""
+    real, steps, errors = episode.observations, np.arange(len(episode) + 1), []
+    with inference.looking(exp.agent, seed) as model:
+        seen = inference.observe(model, episode, len(episode))
+        drawn = redrawn(model, episode, seen.features, seen.states)
+    for key in model.observations.keys:
+        values, first = _numbers(key, real), int(key.name in model.carried)  # nothing predicts step 0
         usual = usual_variance(exp, key.name, values) if key.kind == "vector" else None
-        errors.append(relative_error(values, _numbers(key, drawn), usual))
+        errors.append(relative_error(values[first:], _numbers(key, drawn)[first:], usual))
     error = float("nan") if np.isnan(errors).all() else float(np.nanmean(errors))
     small = float(share(small_things(frames(exp, real), {0: frames(exp, drawn)}, len(steps)).sum(1)))
     things = "" if np.isnan(small) else f", {small:.0%} of small things drawn"
+    kinds = {"prediction a step ahead" if x in model.carried else "reconstruction" for x in model.observations.shapes}
+    what = " and ".join(sorted(kinds, reverse=True)).capitalize()
     return Reconstruction(
-        title=f"Reconstruction after {counted(exp.updates, 'update')}: relative error {error:.2f}{things}",
+        title=f"{what} after {counted(exp.updates, 'update')}: relative error {error:.2f}{things}",
         captions=[f"Step {step}" for step in steps],
         observations=drawn,
         relative_error=error,
         small_things=small,
-        **side_by_side(exp, steps, {"Real": real, "Reconstructed": drawn}, "Error"),
+        **side_by_side(exp, steps, {"Real": real, "Reconstructed": drawn}, "Error", predicted=True),
     )
+
+
+def redrawn(model: Model, episode: Episode, features: Tensor, states: State) -> Any:
+    """Each step's `features` decoded. A carried key would be exact, so it is predicted from the state before."""
+    drawn = inference.decode(model, features, episode.observations, np.arange(len(features)))
+    if model.carried and len(episode):
+        before, actions = each(states, lambda x: x[:-1]), inference.recorded_vectors(model, episode)
+        for path, values in carried_ahead(model, episode, before, actions).items():
+            pick(drawn, path)[1:] = values
+    return drawn
+
+
+def carried_ahead(model: Model, like: Episode, states: State, actions: Tensor) -> dict[Path, np.ndarray]:
+    """By its path, the mean of each carried key one step after the `states`."""
+    count = 1 if model.observations.images else FUTURES  # which would all be decoded
+    copies = each(states, lambda x: x.repeat_interleave(count, 0))
+    paths = [key.path for key in model.observations.keys if key.name in model.carried]
+    futures = open_loop.futures(model, copies, count, 1, actions[None], like)
+    means = [[pick(future, path)[:, 1].mean(0) for path in paths] for future in futures]
+    return dict(zip(paths, map(np.array, zip(*means, strict=True)), strict=True))
 
 
 def usual_variance(exp: Experiment, name: str, values: np.ndarray) -> float:
@@ -70,11 +99,17 @@ def frames(exp: Experiment, observations: Any) -> list[np.ndarray]:
 
 
 def side_by_side(
-    exp: Experiment, steps: np.ndarray, rows: Mapping[str, Any], difference: str = "", start: int | None = None
+    exp: Experiment,
+    steps: np.ndarray,
+    rows: Mapping[str, Any],
+    difference: str = "",
+    start: int | None = None,
+    predicted: bool = False,
 ) -> dict[str, Any]:
     """The fields of a `View` that compare labelled `rows` of observations.
 
     `difference` labels a video of that between the first two rows. A row that ends early goes on in grey.
+    The last row holds the carried keys as they were `predicted`, if it is `redrawn`.
     """
     keys, traces = exp.agent.observations, []
     videos: dict[str, np.ndarray] = {}
@@ -93,6 +128,8 @@ def side_by_side(
             title = vector.name + (str(list(index)) if index else "")
             names = enumerate(vector.space.names) if isinstance(vector.space, Classes) else ()
             note = ", ".join(f"{at} is {name}" for at, name in names)
+            if predicted and vector.name in exp.agent.carried:
+                named, lines, note = {"real": lines[0], "predicted": lines[-1]}, [], "Predicted from the step before."
             traces.append(Chart(title, steps, named, note=note, faint=lines[2:], start=start))
     return {"steps": steps, "videos": videos, "traces": traces, "start": start}
 

@@ -16,10 +16,12 @@ from torch import Tensor
 from workbench.checks import Count, Index, checked
 from workbench.data.episode import Episode, take
 from workbench.experiment import Experiment
+from workbench.models.nested import pick
 from workbench.models.nn.distributions import kl
+from workbench.models.rng import most_likely
 from workbench.models.sequences import State, each
 from workbench.using import inference
-from workbench.views.comparing import Decoded, frames, side_by_side, viewable
+from workbench.views.comparing import Decoded, carried_ahead, frames, redrawn, side_by_side, viewable
 from workbench.views.view import Bars, Chart, View, between, counted
 
 CHUNK = 32  # steps whose cells are all predicted at a time
@@ -27,7 +29,7 @@ UNUSED_NATS = 0.05
 MIN_GAP = 5  # steps between two surprises, and before the first: the start of an episode always surprises
 HEAT_COLOUR = np.array([255, 0, 255])
 Cell = tuple[int, int]  # row and column, from the top left
-_WithLatents = Callable[[list[int], Tensor], Tensor]  # the features at these steps, given other latents
+_WithLatents = Callable[[list[int], Tensor], State]  # the states at these steps, given other latents
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -58,21 +60,36 @@ class Latents(StateView):
     _with_latents: _WithLatents
 
     def edit(self, step: int, latent: int) -> Decoded:
-        """Decode the state of `step` with one `latent` set to each of its classes in turn."""
+        """Decode the state of `step` with one `latent` set to each of its classes in turn.
+
+        No latent changes a key that the state carries, so such a key is shown as it is predicted for the next step.
+        """
         agent, (_, count, classes) = self._exp.agent, self.posterior.shape
         step, latent = self.index(step), between("latent", latent, 0, count - 1)
         choices, sampled = torch.tensor(self.classes[[step] * classes], device=agent.device), self.classes[step, latent]
         choices[:, latent] = torch.arange(classes)
         with inference.looking(agent, 0) as model:
-            features = self._with_latents([step] * classes, F.one_hot(choices, classes).flatten(1).float())
-            edited = inference.decode(model, features, self._episode.observations, np.full(classes, step))
+            states = self._with_latents([step] * classes, F.one_hot(choices, classes).flatten(1).float())
+            edited = inference.decode(model, model.features(states), self._episode.observations, np.full(classes, step))
+            if model.carried:
+                actions = inference.recorded_vectors(model, self._episode)[
+                    [min(step, len(self._episode) - 1)] * classes
+                ]
+                with most_likely():  # so that only the edit tells them apart
+                    for path, values in carried_ahead(model, self._episode, states, actions).items():
+                        pick(edited, path)[:] = values
         rows = {"Unedited": take(agent.observations.space, edited, np.full(classes, sampled)), "Edited": edited}
         fields = side_by_side(self._exp, np.arange(classes), rows, "Change, brightened")
         for video in (video for label, video in fields["videos"].items() if label.endswith("Change, brightened")):
             video *= 255 // max(video.max(), 1)  # one latent of many changes little
         fields["traces"] = [trace._replace(x_label="class") for trace in fields["traces"]]
         captions = [f"Latent {latent} in class {choice}; the model had {sampled}" for choice in range(classes)]
-        return Decoded(title=f"Latent {latent} at step {step}", captions=captions, observations=edited, **fields)
+        return Decoded(
+            title=f"Latent {latent} at step {step}" + ", with carried keys predicted a step on" * bool(agent.carried),
+            captions=captions,
+            observations=edited,
+            **fields,
+        )
 
 
 @checked
@@ -83,13 +100,17 @@ def latents(exp: Experiment, episode: Episode, seed: Index = 0) -> Latents:
         seen = inference.observe(model, episode, len(episode))
         posterior, prior, sampled, with_latents = _categoricals(model, seen)
         likeliest = F.one_hot(prior.argmax(-1), prior.shape[-1]).flatten(-2).to(prior)
-        both = with_latents(time.tolist(), likeliest), seen.features
-        expected, believed = (inference.decode(model, features, episode.observations, time) for features in both)
+        expected = inference.decode(
+            model, model.features(with_latents(time.tolist(), likeliest)), episode.observations, time
+        )
+        believed = redrawn(model, episode, seen.features, seen.states)
     surprise = kl(posterior, prior).numpy(force=True)
     information = kl(posterior.unsqueeze(-2), posterior.mean(0).unsqueeze(-2)).mean(0).numpy(force=True)
     unused = np.flatnonzero(information < UNUSED_NATS).tolist()
 
-    fields = side_by_side(exp, time, {"Real": episode.observations, "Expected": expected, "Reconstructed": believed})
+    fields = side_by_side(
+        exp, time, {"Real": episode.observations, "Expected": expected, "Reconstructed": believed}, predicted=True
+    )
     grids = {"Prior": prior.numpy(force=True), "Posterior": posterior.numpy(force=True)}
     fields["videos"] |= {name: matplotlib.colormaps["magma"](x, bytes=True)[..., :3] for name, x in grids.items()}
     names = [f"{latent}{' unused' * (latent in unused)}" for latent in range(len(information))]
@@ -121,8 +142,8 @@ def _categoricals(model: Any, seen: Any) -> tuple[Tensor, Tensor, Tensor, _WithL
         _, prior, fits = dynamics.score_classes(before, actions, seen.tokens.unflatten(1, (before.shape[1], -1)))
         posterior = fits.softmax(-1).clamp(min=1e-12)
 
-        def with_chance(steps: list[int], chance: Tensor) -> Tensor:
-            return model.features(dynamics.imagine({"cells": before[steps]}, actions[steps], chance))
+        def with_chance(steps: list[int], chance: Tensor) -> State:
+            return dynamics.imagine({"cells": before[steps]}, actions[steps], chance)
 
         return posterior, prior, posterior, with_chance
     if not hasattr(dynamics, "latents") or "stoch" not in seen.states:
@@ -132,8 +153,8 @@ def _categoricals(model: Any, seen: Any) -> tuple[Tensor, Tensor, Tensor, _WithL
             "It needs a method latents(state, tokens) and a state with 'stoch'; see docs/models.md."
         )
 
-    def with_stoch(steps: list[int], stoch: Tensor) -> Tensor:
-        return model.features(seen.at(steps) | {"stoch": stoch})
+    def with_stoch(steps: list[int], stoch: Tensor) -> State:
+        return seen.at(steps) | {"stoch": stoch}
 
     posterior, prior = dynamics.latents(seen.states, seen.tokens)
     return posterior, prior, seen.states["stoch"], with_stoch

@@ -19,7 +19,7 @@ from workbench.experiment import Experiment
 from workbench.models.nn.distributions import Categorical
 from workbench.using import inference, policies
 from workbench.using.controls import Controls
-from workbench.views.comparing import side_by_side
+from workbench.views.comparing import redrawn, side_by_side
 from workbench.views.view import Bars, Chart, View, counted
 
 RENDERED = 400  # pixels, to which the longer side of an environment's picture is reduced
@@ -63,7 +63,7 @@ def watch(exp: Experiment, steps: Count = 300, seed: Index = 0, *, render: bool 
             inference.rewards(model, features[1:]),
         )
         heads = model.choices(features, torch.from_numpy(np.array(masks))).parts
-        drawn = inference.decode(model, features, episode.observations, time)
+        drawn = redrawn(model, episode, features, {name: torch.cat([x[name] for x in states]) for name in states[0]})
         paid = {"real": np.append(np.nan, episode.rewards), "predicted": np.append(np.nan, rewards)}
         charts = [
             Chart("Value", time, {"value": values}, note="The discounted reward that the agent expects from here on."),
@@ -93,7 +93,7 @@ def watch(exp: Experiment, steps: Count = 300, seed: Index = 0, *, render: bool 
 
     doing = [f"takes {controls.label(settings)}" for settings in taken] + ["the end"]
     outcome = f"return {episode.rewards.sum():.4g} in {counted(len(episode), 'step')}"
-    fields = side_by_side(exp, time, {"Real": episode.observations, "Reconstructed": drawn})
+    fields = side_by_side(exp, time, {"Real": episode.observations, "Reconstructed": drawn}, predicted=True)
     fields["videos"] = ({"Environment": np.stack(pictures)} if render else {}) | fields["videos"]
     return Watch(
         title=f"The agent after {counted(exp.updates, 'update')}: {outcome}",
