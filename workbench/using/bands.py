@@ -15,7 +15,7 @@ FUTURES = 16  # from each held-out step
 STARTS, WORK = (24, 256), 4e6  # the fewest and the most of those steps, and the values that are dreamt from them
 FRESH, LENGTH = 20, 200  # episodes that an environment plays for it, and their steps beside those of the forecast
 STEP_COST = 200  # of a step of the dynamics, counted in values
-SPREAD_SHARE, ERROR_SHARE = 0.5, 0.05  # of the usual spread and error, which are added to a dream's own spread
+SPREAD_SHARE, ERROR_SHARE = 0.2, 0.02  # of the usual spread and error, which are added to a dream's own spread
 
 
 def numbers(model: Model, observations: Any, axes: int = 1) -> np.ndarray:
