@@ -416,7 +416,7 @@ class Experiment(ReadOnlyModel):
                 )
             self._bands = {key: band}
         if caveat := bands.caveat(band, steps, level, self.has_simulator):
-            warnings.warn(caveat, stacklevel=4)
+            warnings.warn(caveat, stacklevel=5)
         watched = self._run.held_out.with_past([episode])
         with inference.looking(model, seed):
             arrays = forecasting.forecast(model, watched, start, steps, plan, band)

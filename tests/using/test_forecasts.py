@@ -87,8 +87,9 @@ def test_the_band_is_wide_where_the_dreams_are():
 
 def test_too_little_held_out_data_is_said_and_none_gives_no_band():
     (log,) = walks(1, 200)
-    with pytest.warns(UserWarning, match="too few held-out steps for a 90% band beyond 4 steps.*validation="):
+    with pytest.warns(UserWarning, match="too few held-out steps for a 90% band beyond step 4 .*validation=") as caught:
         ahead = of(log, 0.2).forecast(log, actions=np.zeros(80))
+    assert caught[0].filename == __file__
     assert "too few" in ahead.note and (np.diff((ahead.high - ahead.low)[40:], axis=0) > 0).all()
     with pytest.warns(UserWarning, match="no band"):
         ahead = of(log, 0).forecast(log, 5)

@@ -87,7 +87,7 @@ def caveat(band: Band | None, steps: int, level: float, has_simulator: bool) -> 
         return "There is no band, as no episodes are held out. Give from_data a validation, and open no compact copy."
     if band.supported == steps:
         return ""
-    where = f" beyond {band.supported:,} steps ahead" * bool(band.supported)
+    where = f" beyond step {band.supported:,} of the forecast" * bool(band.supported)
     kind, more = ("fresh", "") if has_simulator else ("held-out", ", or hold out more with validation=")
     return (
         f"There are too few {kind} steps for a {100 * level:g}% band{where}, so it spans their largest error, and may "

@@ -61,8 +61,8 @@ class Forecast:
             part = values[..., first : first + math.prod(shape)]
             if key.kind == "discrete":  # the classes within the band, or with no band all of them
                 lowest = np.ravel(key.space.start)  # type: ignore[union-attr]
-                part[1] = np.ceil(np.fmax(part[1], lowest) - 1e-9)
-                part[2] = np.floor(np.fmin(part[2], lowest + nested.class_counts(key.space) - 1) + 1e-9)
+                part[1] = np.fmax(np.ceil(part[1] - 1e-9), lowest).astype(int)
+                part[2] = np.fmin(np.floor(part[2] + 1e-9), lowest + nested.class_counts(key.space) - 1)
             parts[key.path] = _like(key, part.reshape(3, -1, *shape), nested.pick(like.observations, key.path))
             for at, index in enumerate(np.ndindex(shape) if key.kind != "image" else ()):
                 label = key.name + (str(list(index)) if part.shape[-1] > 1 else "")
