@@ -114,6 +114,11 @@ class Replay:
         steps = np.concatenate([np.arange(a, b) for a, b in zip(first, end, strict=True)])
         return np.repeat(np.arange(len(end)), end - first), steps % self.capacity
 
+    def numbers(self, slots: Slots) -> np.ndarray:
+        """Which step of its stream each slot holds. One that is still empty is below 0."""
+        newest = self.added[slots[0]] - 1
+        return newest - (newest - slots[1]) % self.capacity
+
     def latest(self, name: str) -> np.ndarray:
         """One field of the recent steps."""
         return self.arrays[name][self.slots(self.recent, self.added)]
@@ -257,7 +262,7 @@ class Replay:
 
     def stored_states(self, slots: Slots) -> State:
         stored = {name.removeprefix("state/"): self._read(name, slots) for name in self.states}
-        return self.model.from_replay(stored)
+        return self.model.from_replay(stored) | self.model.state_from_steps(self, slots)
 
     def _write(self, slots: Slots, values: Mapping[str, Any]) -> None:
         self.clock += 1

@@ -1,6 +1,6 @@
 """What every world model offers (docs/models.md)."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -113,7 +113,7 @@ class Model(Recurrent):
     # What else it may change.
 
     @classmethod
-    def adapt(cls, preset: str, observations: Observations, given: Collection[str], recorded: bool) -> dict[str, Any]:
+    def adapt(cls, preset: str, observations: Observations, given: Mapping[str, Any], recorded: bool) -> dict[str, Any]:
         """The values of one of its `presets` for these observations, beside the keywords that the user has `given`."""
         return cls.presets[preset]
 
@@ -131,6 +131,10 @@ class Model(Recurrent):
 
     def from_replay(self, stored: State) -> State:
         return stored
+
+    def state_from_steps(self, replay: Any, slots: Any) -> State:
+        """Any part of the states at these `slots` that `to_replay` left out, since replay's steps give it."""
+        return {}
 
     def expect_masks(self) -> None:
         """Called when the environment first gives an action mask."""

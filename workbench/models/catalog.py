@@ -63,7 +63,7 @@ class DreamerV3Catalog:
     def build_decoder(self, framework: str = "torch") -> nn.Module:
         """Maps features to tensors in the observation's structure, shapes and units."""
         _require_torch(framework)
-        return self._maker.make_decoder(None)
+        return self._maker.make_decoder(None, self._observations)
 
     def build_rssm(self, framework: str = "torch", *, tokens: int | None = None) -> nn.Module:
         """The dynamics. `tokens` is the width of the encoder's output, by default that of `build_encoder`."""

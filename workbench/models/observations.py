@@ -4,9 +4,10 @@ A packed observation is a dict of tensors by key name: images as uint8 (..., hei
 everything else as the vector that `flatten` makes of it: in float32, or in float64 if the space's numbers need that.
 """
 
+import copy
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -188,6 +189,15 @@ class Observations:
         self.shapes = {key.name: key.shape for key in self.keys}
         if not self.keys:
             raise ValueError(f"The observation space {space} has no Box or discrete key to learn from.")
+
+    def without(self, names: Collection[str]) -> "Observations":
+        """The same space, of which these keys are not read. That may be all."""
+        rest = copy.copy(self)
+        rest.vectors = [key for key in self.vectors if key.name not in names]
+        rest.images = [key for key in self.images if key.name not in names]
+        rest.keys = [*rest.vectors, *rest.images]
+        rest.shapes = {key.name: key.shape for key in rest.keys}
+        return rest
 
     def warn_of_unread(self) -> None:
         if unread := [name for name in self.ignored if name not in self.kinds]:

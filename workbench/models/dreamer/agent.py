@@ -49,7 +49,7 @@ class Agent(PredictsMasks):
         offered["tokens"] = tokens = self.encoder.width
         self.rssm = self.make_dynamics(users("dynamics", tokens, actions.width), tokens)
         self.width = width = parts.check_dynamics("dynamics", self.rssm, tokens, actions.width, self.device)
-        self.decoder = self.make_decoder(users("decoder", shapes, width))
+        self.decoder = self.make_decoder(users("decoder", shapes, width), observations)
         actor, critic = users("actor", width, actions.width), users("critic", width)
         actor, critic = self.make_actor(actor), self.make_critic(critic)
         extra_loss, extra_reward = users("extra_loss", width), users("extra_reward", width, actions.width)
@@ -72,7 +72,7 @@ class Agent(PredictsMasks):
         observations = self.observations
         vectors = self.make_vector_encoder() if observations.vectors and own is None else None
         images = self.make_image_encoder() if observations.images and own is None else None
-        return Encoder(observations, self.make_scales(), vectors, images, own)
+        return Encoder(observations, self.make_scales(observations), vectors, images, own)
 
     def make_vector_encoder(self) -> nn.Module:
         return mlp(sum(key.shape[0] for key in self.observations.vectors), self.settings.units, self.settings.layers)
@@ -83,20 +83,20 @@ class Agent(PredictsMasks):
     def make_dynamics(self, own: nn.Module | None, tokens: int) -> Any:
         return RSSM(tokens, self.actions.width, self.settings) if own is None else own
 
-    def make_decoder(self, own: nn.Module | None) -> Decoder:
-        observations, s, vectors = self.observations, self.settings, None
+    def make_decoder(self, own: nn.Module | None, observations: Observations) -> Decoder:
+        s, vectors = self.settings, None
         if observations.vectors and own is None:
             vectors = VectorDecoder(observations.vectors, self.width, s.deter, s.units, s.layers)
         images = self.make_image_decoder() if observations.images and own is None else None
-        return Decoder(observations, self.make_scales(), self.width, vectors, images, own)
+        return Decoder(observations, self.make_scales(observations), self.width, vectors, images, own)
 
     def make_image_decoder(self) -> nn.Module:
         s = self.settings
         deter = s.deter if self.width == s.features else 0  # another dynamics' features need not have that part
         return ConvDecoder(self.observations.images, self.width, deter, s.units, s.depth)
 
-    def make_scales(self) -> list[Scale]:
-        scales = [self._make_scale(key) for key in self.observations.keys]
+    def make_scales(self, observations: Observations) -> list[Scale]:
+        scales = [self._make_scale(key) for key in observations.keys]
         for scale in scales:
             scale.symlog &= self.settings.symlog
         return scales

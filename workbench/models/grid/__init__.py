@@ -72,9 +72,11 @@ class Grid(Lookahead, Blind, Oversampling, Standardising, DreamerV3):
             return super().make_dynamics(own, tokens)
         return GridDynamics(tokens, self.actions.width, self.settings, grid_of(self.observations.images))
 
-    def make_decoder(self, own: nn.Module | None) -> Decoder:
+    def make_decoder(self, own: nn.Module | None, observations: Observations) -> Decoder:
         is_ours = self._has_cells and own is None
-        return super().make_decoder(GridDecoder(self.observations, self.rssm, self.settings) if is_ours else own)
+        return super().make_decoder(
+            GridDecoder(observations, self.rssm, self.settings) if is_ours else own, observations
+        )
 
     def observe_or_imagine(self, state: State, action: Tensor, tokens: Tensor, blind: Tensor) -> tuple[State, Terms]:
         if self._has_cells:

@@ -5,7 +5,6 @@ a code z of its patch of the picture. Tensors here are (rows, cells, channels), 
 """
 
 import math
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from workbench.models.nn.distributions import LatentProbs, sample_one_hot
-from workbench.models.nn.layers import Linear, Output, initial_weight, mlp
+from workbench.models.nn.layers import Linear, Output, full_precision, initial_weight, mlp
 from workbench.models.observations import ImageKey, Observations
 from workbench.models.sequences import State
 
@@ -54,10 +53,6 @@ def from_patches(patches: Tensor, grid: Shape, shape: tuple[int, ...]) -> Tensor
 def norm_act(x: Tensor) -> Tensor:
     """On a CPU, a layer norm takes under half the time of the RMS norm that the paper's layers have."""
     return F.silu(F.layer_norm(x, x.shape[-1:]))
-
-
-def full_precision(x: Tensor) -> AbstractContextManager[object]:
-    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 
 class Map(nn.Module):

@@ -81,10 +81,12 @@ class Decoder(nn.Module):
 
     def forward(self, features: Tensor, target: Packed | None = None) -> Any:
         """With a `target`, it gives the loss of each key and step instead."""
-        outputs = self._outputs(features)
-        if target is not None:
-            return {scale.name: scale.loss(output.float(), target[scale.name]) for scale, output in outputs}
-        return self.observations.unpack({scale.name: scale.inverse(output) for scale, output in outputs})
+        if target is None:
+            return self.observations.unpack(self.packed(features))
+        return {scale.name: scale.loss(x.float(), target[scale.name]) for scale, x in self._outputs(features)}
+
+    def packed(self, features: Tensor) -> dict[str, Tensor]:
+        return {scale.name: scale.inverse(output) for scale, output in self._outputs(features)}
 
     def _outputs(self, features: Tensor) -> list[tuple[Any, Tensor]]:
         if features.shape[-1] != self.width:

@@ -1,6 +1,7 @@
 """The building blocks of every network. All act on the last axis, and images are channels-last."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -134,3 +135,7 @@ def mlp(inputs: int, units: int, layers: int) -> nn.Sequential:
 def as_matrices(weight: Tensor) -> Tensor:
     """A block-linear map is a stack of matrices, and a convolution is one."""
     return weight if weight.ndim == 3 else weight.flatten(1)[None]
+
+
+def full_precision(x: Tensor) -> AbstractContextManager[object]:
+    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)

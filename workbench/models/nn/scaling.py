@@ -27,11 +27,13 @@ class Scale(nn.Module):
         self.register_buffer("deviation", torch.tensor(255.0) if self.is_image else torch.ones(key.shape))
 
     def forward(self, value: Tensor) -> Tensor:
-        value = value.to(self.mean.device)
         if self.classes:
-            return value
-        scaled = value.to(self.mean.dtype, copy=True).sub_(self.mean).float().div_(self.deviation)
+            return value.to(self.mean.device)
+        scaled = self.standardised(value)
         return symlog(scaled.clamp_(-1e30, 1e30)) if self.symlog else scaled  # a tiny deviation can overflow it
+
+    def standardised(self, value: Tensor) -> Tensor:
+        return value.to(self.mean.device, self.mean.dtype, copy=True).sub_(self.mean).float().div_(self.deviation)
 
     def inverse(self, output: Tensor) -> Tensor:
         if self.classes:

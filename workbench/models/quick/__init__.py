@@ -1,7 +1,7 @@
 """DreamerV3 with the departures that let it learn in minutes (docs/training.md). Each has a file and a setting."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from workbench.models.nn.layers import keep_magnitude
 from workbench.models.nn.scaling import Scale
 from workbench.models.observations import ImageKey, Observations, VectorKey
 from workbench.models.quick import images
+from workbench.models.quick.carrying import Carrying, carried_keys
 from workbench.models.quick.memory import GatedCore, Remembering
 from workbench.models.quick.prior import LinkedRSSM
 from workbench.models.quick.settings import FOR_IMAGES, FOR_LOGS, FOR_WIDE, PRESET, SIZES, WIDE, QuickSettings
@@ -26,7 +27,7 @@ from workbench.models.standardising import Standardised, Standardising
 DISCRETE_WEIGHT = 2.0  # of a cross-entropy, with `balance`
 
 
-class Quick(Remembering, InTaskUnits, Standardising, DreamerV3):
+class Quick(Carrying, Remembering, InTaskUnits, Standardising, DreamerV3):
     settings_class = QuickSettings
     settings: QuickSettings
     presets, sizes = {"quick": PRESET}, SIZES
@@ -35,12 +36,18 @@ class Quick(Remembering, InTaskUnits, Standardising, DreamerV3):
     action_weights = ("rssm.core.action_gates", "memory.rewards")
 
     @classmethod
-    def adapt(cls, preset: str, observations: Observations, given: Collection[str], recorded: bool) -> dict[str, Any]:
+    def adapt(cls, preset: str, observations: Observations, given: Mapping[str, Any], recorded: bool) -> dict[str, Any]:
         """One recipe, whose networks follow the observations. Its widths give way if the user has given a size."""
-        if observations.images:
-            return PRESET | FOR_IMAGES
         is_wide = sum(key.shape[0] for key in observations.vectors) > WIDE and "size" not in given
-        return PRESET | (FOR_WIDE if is_wide else {}) | (FOR_LOGS if recorded else {})
+        values = PRESET | (FOR_IMAGES if observations.images else FOR_WIDE if is_wide else {})
+        dynamics = given.get("dynamics") or RSSM
+        if (
+            given.get("decoder")
+            or not (isinstance(dynamics, type) and issubclass(dynamics, RSSM))
+            or given.get("model") not in (None, "rssm")
+        ):
+            return values | {"carry": False}  # so that the user's parts are what predicts every key
+        return values | (FOR_LOGS if recorded and (carried_keys(observations) or not observations.images) else {})
 
     def _make_scale(self, key: ImageKey | VectorKey) -> Scale:
         """With `balance`, a key of n values weighs √n, so that one gain suits a pole and a picture."""
@@ -76,7 +83,7 @@ class Quick(Remembering, InTaskUnits, Standardising, DreamerV3):
             if is_papers and self.settings.linked_prior:
                 module.__class__ = mixed(type(module), LinkedRSSM)
                 module.link()
-        return dynamics
+        return self.carrying(dynamics)
 
     def rates(self) -> dict[str, Rate]:
         actor, share = {name for name, _ in self.actor.named_parameters("actor")}, self.settings.actor_lr_share

@@ -2,10 +2,10 @@
 
 from typing import Any, Literal
 
-from workbench.checks import NonNegative, Positive
+from workbench.checks import Count, Index, NonNegative, Positive
 from workbench.models.dreamer.settings import DreamerSettings, widths
 from workbench.models.standardising import StandardisingSettings
-from workbench.settings import setting
+from workbench.settings import Several, setting
 
 ImageNet = Literal["conv", "dense", "lines"]
 
@@ -17,11 +17,18 @@ class QuickSettings(StandardisingSettings, DreamerSettings):
     )
     linked_prior: bool = setting(False, "The prior draws each latent given those before it.", fixed=True)
     memory: bool = setting(False, "Adds the losses recall and rew/ahead, and gates that help to remember.", fixed=True)
+    carry: bool = setting(False, "The state holds continuous keys exactly, and predicts their change.", fixed=True)
+    history: Several = setting(
+        4, "With carry, the most past steps that a change is predicted from.", fixed=True, limit=64
+    )
+    basis: Index = setting(0, "With carry, random features that the fitted map may also read.", fixed=True, limit=1024)
+    open_loop: Count = setting(2, "With carry, the steps over which changes are trained, unobserved.", limit=1000)
     image_net: ImageNet = setting("conv", 'The image networks: the paper\'s "conv", "lines" or "dense".', fixed=True)
     actor_lr_share: NonNegative = setting(1.0, "The actor's share of the learning rate.")
 
     def unused(self) -> dict[str, str]:
         unused = super().unused() | ({} if self.gain else {"balance": "a gain"})
+        unused |= {} if self.carry else dict.fromkeys(["history", "basis", "open_loop"], "carry=True")
         return unused | ({"return_norm": "reward_gain=None, or preset='paper'"} if self.reward_gain else {})
 
 
@@ -35,6 +42,7 @@ PRESET: dict[str, Any] = dict(
     bins=101,
     linked_prior=True,
     memory=True,
+    carry=True,
     gain=50.0,
     balance=True,
     reward_gain=10.0,
@@ -61,5 +69,5 @@ PRESET: dict[str, Any] = dict(
 )
 FOR_IMAGES: dict[str, Any] = dict(size="quick_pixels", image_net="lines")
 WIDE, FOR_WIDE = 100, dict(hidden=128, units=128, layers=1)  # past so many numbers in all the vector keys
-# An agent needs a coarse state soon, but a log is there to be predicted. The last digits come as the rate falls.
-FOR_LOGS: dict[str, Any] = dict(gain=5000.0, lr_decay=100)
+# A log is there to be predicted, and does not change as an agent's data does. The last digits come as the rate falls.
+FOR_LOGS: dict[str, Any] = dict(history=32, basis=64, open_loop=16, lr_decay=100)
