@@ -156,8 +156,6 @@ class Experiment(ReadOnlyModel):
         with self._opening(source):
             self._build(settings, split_keywords(changes)[1])
             self._run.load(saved, replay, salvage)
-            if source.name is None and self.trainer.collector.task_has_changed(source.opens_only_once):
-                self.trainer.collector.start_afresh()
             self._finish_opening(tensorboard)
         return self if update is None else self.at(update)
 

@@ -20,7 +20,7 @@ from workbench.models.nn.decoders import Decoder
 from workbench.models.nn.encoders import Encoder
 from workbench.models.nn.layers import Layer, Linear, Output, full_precision
 from workbench.models.observations import Observations, Packed, VectorKey
-from workbench.models.quick.changes import ChangeModel, advanced
+from workbench.models.quick.changes import ROUNDING, ChangeModel, advanced
 from workbench.models.quick.settings import QuickSettings
 from workbench.models.rssm import RSSM
 from workbench.models.sequences import Batch, State, Terms
@@ -133,9 +133,10 @@ class Carrying(DreamerV3):
         if not self.carried:
             return super().predict_observation(features)
         values = unsquashed(features[..., -sum(self._widths) :]).split(self._widths, -1)
-        carried = {
-            scale.name: scale.mean + scale.deviation * x for scale, x in zip(self.encoder.carried, values, strict=True)
-        }
+        carried = {}
+        for scale, standardised in zip(self.encoder.carried, values, strict=True):
+            value = scale.mean + scale.deviation * standardised
+            carried[scale.name] = value * (value.abs() > ROUNDING * scale.deviation)  # one at rest stays at exactly 0
         return self.observations.unpack(self.decoder.packed(features) | carried)
 
     # Replay keeps no past with a state, since its steps hold that already.

@@ -17,6 +17,7 @@ RIDGE, ROWS_PER_WEIGHT = 1e-8, 5
 ORDER_COST, BASIS_COST = 0.02, 0.3  # the fall in log error that twice the order must bring, and that the basis must
 LEAST_MISS = 0.005  # as a share of the usual change
 OUTLIER = 100  # usual changes, from which a step is left out of the fit
+ROUNDING = 1e-5  # of a standardised value
 HEADROOM = 4  # a predicted change is at most so many times the largest that was seen
 
 
@@ -149,7 +150,7 @@ class ChangeModel(nn.Module):
 
     def widened(self, values: Tensor, changes: Tensor) -> dict[str, Tensor]:
         """The next limits, given further (rows, values) and their changes. A bound that was passed is none."""
-        passed = torch.stack([values.amin(0) < self.bounds[0], values.amax(0) > self.bounds[1]])
+        passed = torch.stack([values.amin(0) < self.bounds[0] - ROUNDING, values.amax(0) > self.bounds[1] + ROUNDING])
         far = torch.stack([torch.full_like(self.usual, -1e30), torch.full_like(self.usual, 1e30)])
         return {"bounds": far.where(passed, self.bounds), "largest": self.largest.maximum(changes.abs().amax(0))}
 
