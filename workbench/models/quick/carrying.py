@@ -6,7 +6,7 @@ Images and discrete keys stay there.
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -69,7 +69,7 @@ class CarryingRSSM(RSSM):
     def observe(self, state: State, action: Tensor, tokens: Tensor) -> tuple[State, Mapping[str, Tensor]]:
         past, values = state["past"], unsquashed(tokens[:, -self.changes.values :].detach())
         with torch.no_grad():
-            change, unit = self.changes(past, action)
+            _, change, unit = self.changes(past, action)
             miss = (self.changes.wrapped(values - past[:, -1, : values.shape[1]] - change) / unit).asinh() * past[
                 :, -1, -1:
             ]
@@ -79,7 +79,7 @@ class CarryingRSSM(RSSM):
     def imagine(self, state: State, action: Tensor) -> State:
         """The latents are drawn, and say how the prediction misses. So chance stays in the dream."""
         past, latent = state["past"], super().imagine(self._latent(state), action)
-        (change, unit), miss = self.changes(past, action), self.expected_miss(latent)
+        (change, _, unit), miss = self.changes(past, action), self.expected_miss(latent)
         values = self.changes.moved(past, change + unit * miss.sinh())
         return latent | {"past": advanced(past, values, action), "miss": miss}
 
@@ -102,11 +102,11 @@ class CarryingRSSM(RSSM):
 
 
 class Carrying(DreamerV3):
-    """A carried key's "obs" loss is that of its miss. "change" is the error of a few steps with no observation."""
+    """A carried key's "obs" loss is that of its miss. The "change" losses train the network of changes.py."""
 
     settings: QuickSettings
-    task_statistics = ("fitted_steps",)
-    action_weights = ("rssm.changes",)
+    task_statistics: ClassVar[tuple[str, ...]] = ("fitted_steps",)
+    action_weights: ClassVar[tuple[str, ...]] = ("rssm.changes",)
     fitted_steps: Tensor  # that replay had been given at the last fit
 
     def make_encoder(self, own: nn.Module | None) -> Encoder:
@@ -123,7 +123,7 @@ class Carrying(DreamerV3):
             if not isinstance(dynamics, RSSM) or "decoder" in self.own:
                 raise ValueError("carry needs an RSSM or a subclass, and the package's decoder. Pass carry=False.")
             dynamics.__class__ = mixed(CarryingRSSM, type(dynamics))
-            dynamics.carry(sum(self._widths), self.actions.width, self.settings)
+            cast(Any, dynamics).carry(sum(self._widths), self.actions.width, self.settings)
         return dynamics
 
     def make_decoder(self, own: nn.Module | None, observations: Observations) -> Decoder:
@@ -173,8 +173,8 @@ class Carrying(DreamerV3):
         drawn, s = super().sample(replay), self.settings
         if not self.carried:
             return drawn
-        starts = replay.uniform(s.batch_size * max(2, 8 // s.open_loop), 2)
-        windows = self._windows(replay, *starts, self.rssm.changes.lags, s.open_loop)
+        streams, starts = replay.uniform(s.batch_size * max(2, 8 // s.open_loop), 2)
+        windows = self._windows(replay, streams, starts, self.rssm.changes.lags, s.open_loop)
         return drawn._replace(batch=drawn.batch._replace(extra=drawn.batch.extra | {"windows": windows}))
 
     def calibrate(self, replay: Any, batch: Batch, updates: int) -> None:
@@ -188,7 +188,7 @@ class Carrying(DreamerV3):
             for past in batch.start["past"], *batch.extra["windows"]:
                 values = past[..., : len(mean)]
                 values.copy_((before[0] - mean + before[1] * values) / deviation * past[..., -1:])
-        learns = self.loss_scale("change") and self.rssm.changes.network[-1].weight.requires_grad
+        learns = self.loss_scale("change/open_loop") and self.rssm.changes.network[-1].weight.requires_grad
         if rescaled or not fitted or (learns and steps >= 2 * fitted):
             self._fit(replay)
             self.fitted_steps.fill_(steps)
@@ -228,14 +228,16 @@ class Carrying(DreamerV3):
         real, actions, known = ahead.split([changes.values, changes.actions, 1], -1)
         first, errors = past[:, -1, : changes.values], []
         for step in range(ahead.shape[1]):
-            change, unit = changes(past, actions[:, step])
-            values = changes.moved(past, change)
+            change, one_step, unit = changes(past, actions[:, step])
+            if not step:
+                next_error = self._huber(changes.wrapped(first + one_step - real[:, 0]) / unit) * known[:, 0]
+            past = advanced(past, values := changes.moved(past, change), actions[:, step])
             errors.append(changes.wrapped(values - real[:, step]) / (unit * (step + 1) ** 0.5))
-            past = advanced(past, values, actions[:, step])
-        error = (self._huber(torch.stack(errors, 1)) * known).sum(-1)
+        error = (self._huber(torch.stack(errors, 1)) * known).mean(1)
+        terms = {"change/next": next_error.sum(-1), "change/open_loop": error.sum(-1)}
         limits = changes.widened(first, changes.wrapped(real[:, 0] - first) * known[:, 0])
         buffers = losses.buffers | {f"rssm.changes.{name}": x for name, x in limits.items()}
-        return losses._replace(terms=losses.terms | {"change": error}, buffers=buffers)
+        return losses._replace(terms=losses.terms | terms, buffers=buffers)
 
     def _huber(self, error: Tensor) -> Tensor:
         weight = (self.settings.gain or 1) / error.shape[-1] ** 0.5

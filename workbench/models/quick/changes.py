@@ -4,6 +4,8 @@ So training begins at an ARX model. A `past` is (rows, lags, values + actions + 
 standardised values, the action that led to them, and a 1 if the step is known.
 """
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -19,6 +21,17 @@ LEAST_MISS = 0.005  # as a share of the usual change
 OUTLIER = 100  # usual changes, from which a step is left out of the fit
 ROUNDING = 1e-5  # of a standardised value
 HEADROOM = 4  # a predicted change is at most so many times the largest that was seen
+
+
+class Prediction(NamedTuple):
+    """The change that leads best through many steps is not the best guess of one.
+
+    A dream takes the first. A miss counts from the second, or the latents would learn the difference and undo it.
+    """
+
+    change: Tensor
+    one_step: Tensor
+    unit: Tensor  # of a miss
 
 
 class ChangeModel(nn.Module):
@@ -37,7 +50,7 @@ class ChangeModel(nn.Module):
         self.values, self.actions, self.lags = values, actions, lags
         self.changes_read = min(lags - 1, NETWORK_CHANGES)
         inputs = (1 + self.changes_read) * values + lags * actions + 1
-        self.network = nn.Sequential(*mlp(inputs, units, 2), Output(units, values, scale=0))
+        self.network = nn.Sequential(*mlp(inputs, units, 2), Output(units, 2 * values, scale=0))
         keep_magnitude(self.network[0], 0.5)  # type: ignore[arg-type]
         directions = torch.randn(values + actions + 1, basis)
         directions[:-1] /= (values + actions) ** 0.5
@@ -49,14 +62,16 @@ class ChangeModel(nn.Module):
         for name, first in ("usual", 1.0), ("largest", 1.0), ("period", 0.0), ("middle", 0.0):
             self.register_buffer(name, torch.full((values,), first))
 
-    def forward(self, past: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        """The expected change after `action`, and the unit in which it misses."""
+    def forward(self, past: Tensor, action: Tensor) -> Prediction:
         with full_precision(past):
             for_map, for_network, is_whole = self._inputs(past, action, self.order)
             short, whole = (for_map @ self.weights).chunk(2, -1)
-            unit = self.miss_units[0].lerp(self.miss_units[1], is_whole)
-            change = short.lerp(whole, is_whole) + unit * self.network(for_network)
-        return self.usual * change, self.usual * unit
+            fitted, unit = (
+                self.usual * short.lerp(whole, is_whole),
+                self.usual * self.miss_units[0].lerp(self.miss_units[1], is_whole),
+            )
+            change, one_step = (fitted + unit * x for x in self.network(for_network).chunk(2, -1))
+        return Prediction(change, one_step, unit)
 
     def moved(self, past: Tensor, change: Tensor) -> Tensor:
         """The values after a `change`, within what is possible. So an unstable map cannot overflow."""
@@ -84,7 +99,7 @@ class ChangeModel(nn.Module):
     def fit(self, past: Tensor, action: Tensor, following: Tensor) -> None:
         """To steps in the order of their recording. The network keeps what it has learnt, and the map fits the rest."""
         before = self.usual * self.miss_units[1]
-        learnt = before * self.network(self._inputs(past, action, self.order)[1])
+        learnt = before * self.network(self._inputs(past, action, self.order)[1])[:, : self.values]
         self._measure(past, following)
         change = self.wrapped(following - past[:, -1, : self.values]) / self.usual
         inputs = self._inputs(past, action, torch.tensor(self.lags))[0]
@@ -104,7 +119,7 @@ class ChangeModel(nn.Module):
         unit = self.miss_units.where(self.largest > 0, 1)  # a value that has not moved yet may do anything
         self.miss_units.copy_(unit)
         for weight in self.network[-1].parameters():
-            weight.mul_((before / (self.usual * unit[1])).view(-1, *[1] * (weight.ndim - 1)))
+            weight.mul_((before / (self.usual * unit[1])).repeat(2).view(-1, *[1] * (weight.ndim - 1)))
 
     def _columns(self, order: int) -> int:
         return self.basis.shape[1] + 1 + order * (self.values + self.actions)
