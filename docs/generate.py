@@ -87,7 +87,7 @@ def summary(docstring):
 def settings():
     presets = {name: resolve_settings(name, {}) for name in ("paper", "quick", "grid", "tiles")}
     fields = {name: type(values).model_fields for name, values in presets.items()}
-    adapted = {f"Vectors of over {WIDE} numbers": FOR_WIDE, "Any image": FOR_IMAGES, "Recorded vectors": FOR_LOGS}
+    adapted = {f"Vectors of over {WIDE} numbers": FOR_WIDE, "Any image": FOR_IMAGES, "Recordings of vectors": FOR_LOGS}
 
     def of(names, known=()):
         """The settings of the first of these presets that are not `known`, with their values in each."""

@@ -31,6 +31,7 @@ def test_the_tile_model_refuses_what_it_would_not_read(name):
         ("paper", dict(heads="huber", bins=5), "no effect.*twohot"),
         ("paper", dict(rescale=True), "no effect.*a gain"),
         ("grid", dict(imagine_last=2), "no effect.*tries=None"),
+        ("dmc_vision", dict(key_kinds={"observation": "vector"}), "pixels=True"),
         ("tiles", dict(tile=10_000), "larger than the image"),
         ("tiles", dict(units=10**7), "past the limit"),
     ],

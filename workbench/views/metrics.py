@@ -59,6 +59,8 @@ METRICS = {  # column: title, meaning, what healthy looks like
     "loss/policy": ("Actor loss", "Log-probabilities weighted by advantage.", "wanders near 0; judge by the score."),
     "loss/value": ("Critic loss", "The critic's error on imagined returns.", "falls, and rises when returns change."),
     "loss/repval": ("Replay critic loss", "The critic's error on real steps.", "follows the critic loss."),
+    "loss/change/open_loop": ("Change loss", "How badly carried values are predicted, unobserved.", "falls."),
+    "loss/change/next": ("Next-change loss", "The same, one step ahead.", "falls."),
     "loss/recall": ("Recall loss", "How badly the state recalls earlier observations.", "falls below its first 1."),
     "loss/rew/ahead": (
         "Reward-ahead loss",

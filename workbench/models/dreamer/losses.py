@@ -3,6 +3,9 @@
 Equation numbers are those of arXiv:2301.04104v2.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,12 +15,19 @@ from workbench.models.base import Losses
 from workbench.models.dreamer.agent import Agent
 from workbench.models.dreamer.returns import by_advantages, by_percentiles, lambda_return
 from workbench.models.dreamer.settings import PRESETS, SIZES
+from workbench.models.observations import Observations
 from workbench.models.sequences import Batch, State, Terms, each, joined
 
 
 class DreamerV3(Agent):
     presets, sizes = PRESETS, SIZES
     loss_scales = {"rep": 0.1, "repval": 0.3}  # the β of equation 2, and that of the critic on real steps
+
+    @classmethod
+    def adapt(cls, preset: str, observations: Observations, given: Mapping[str, Any], recorded: bool) -> dict[str, Any]:
+        if preset == "dmc_vision" and not observations.images:
+            raise ValueError("dmc_vision learns from pictures, and this observation has none. Add pixels=True.")
+        return super().adapt(preset, observations, given, recorded)
 
     def losses(self, batch: Batch) -> Losses:
         """Everything that one update minimises. No weight or statistic changes here."""
