@@ -184,7 +184,7 @@ def test_episodes_of_one_to_three_steps_are_all_trained_on_in_sequences_of_64():
     sample = replay.sample
 
     def watched(*shape):
-        _, slots, _ = drawn = sample(*shape)
+        _, slots, *_ = drawn = sample(*shape)
         for firsts in np.moveaxis(replay.arrays["is_first"][slots], slots[1].shape.index(2), 0):
             lengths.update(np.diff(np.flatnonzero(firsts)) - 1)
         return drawn

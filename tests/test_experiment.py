@@ -187,7 +187,7 @@ def test_a_frozen_part_stays_as_it_is():
     before = {name: weight.clone() for name, weight in exp.agent.named_parameters()}
     exp.train(updates=2)
     moved = {name.split(".")[0] for name, weight in exp.agent.named_parameters() if not weight.equal(before[name])}
-    assert "rssm" not in moved and {"encoder", "decoder", "actor"} <= moved
+    assert "rssm" not in moved and {"encoder", "reward", "actor"} <= moved
 
 
 def test_other_environments_info_does_not_change_scores():

@@ -44,7 +44,8 @@ def moved(**options):
 
 def test_a_scale_of_zero_shapes_nothing_but_the_decoder():
     scales = dict.fromkeys(["obs/observation", "rew", "con", "dyn", "rep", "repval", "recall", "policy", "value"], 0)
-    assert {name.split(".")[0] for name in moved(loss_scales=scales)} == {"decoder"}
+    assert {name.split(".")[0] for name in moved(loss_scales=scales, carry=False)} == {"decoder"}
+    assert {tuple(name.split(".")[:2]) for name in moved(loss_scales=scales | {"change": 0})} == {("rssm", "miss")}
 
 
 @pytest.mark.parametrize("loss, part", [("policy", "actor"), ("value", "critic"), ("con", "continues")])
@@ -88,7 +89,10 @@ class OnTokens(nn.Module):
 
 def test_an_extra_loss_reaches_the_encoder_through_its_tokens():
     scales = dict.fromkeys(["obs", "rew", "con", "dyn", "rep", "repval", "recall", "policy", "value"], 0)
-    assert {name.split(".")[0] for name in moved(loss_scales=scales, extra_loss=OnTokens)} == {"encoder", "decoder"}
+    assert {name.split(".")[0] for name in moved(loss_scales=scales, extra_loss=OnTokens, carry=False)} == {
+        "encoder",
+        "decoder",
+    }
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def spread_as_read(exp):
     replay = exp.trainer.replay
     values = replay.observations(replay.slots(replay.added - 100, replay.added))["other"]
     scaled = [s(values) for s in exp.agent.modules() if isinstance(s, Scale) and s.name == "other"]
-    assert len(scaled) == 2 and torch.equal(*scaled)
+    assert len(scaled) == 2 - ("other" in exp.agent.carried) and torch.equal(scaled[0], scaled[-1])
     return float(scaled[0].flatten().abs().quantile(0.9)), float(scaled[0].std(0).mean())
 
 

@@ -138,6 +138,7 @@ def test_a_bad_update_is_refused_on_the_device(updates, factor):
         for moments in (learner.optimizer.means, learner.optimizer.squares)
     )
     calibrated = ".scales.", "reward.centre", ".unit", "reward_varies"  # before the first update
+    calibrated += "fitted_steps", *(f"changes.{name}" for name, _ in exp.agent.rssm.changes.named_buffers())
     names = [name for name in exp.agent.state_dict() if not any(part in name for part in calibrated)]
     before = copy.deepcopy([[exp.agent.state_dict()[name] for name in names], learner.optimizer.state_dict()])
     with pytest.raises(FloatingPointError, match="loss/extra"):

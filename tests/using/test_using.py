@@ -38,7 +38,7 @@ def test_numbers_in_info_reach_episodes_and_metrics():
 def test_encode_gives_what_the_decoder_reads(pendulum):
     episode = pendulum.record(6)
     features = pendulum.encode(episode)
-    assert features.shape == (7, 16 + 4 * 4)
+    assert features.shape == (7, 16 + 4 * 4 + 3)
     drawn = pendulum.agent.decoder(torch.from_numpy(features)).detach()
     np.testing.assert_allclose(drawn, pendulum.reconstruct(episode), atol=1e-5)
 

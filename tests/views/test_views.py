@@ -179,13 +179,13 @@ def test_the_horizon_error_is_that_of_dreams_from_each_branch_point():
 
 
 def test_an_episode_that_holds_still_is_measured_on_the_scale_of_its_run():
-    exp = model("Pendulum-v1")
+    exp = trained("Pendulum-v1", prefill=600)
     still = wb.Episode(np.float32([1, 0, 0]) + 1e-4 * np.random.default_rng(0).random((31, 3)), [[0.0]] * 30, [0] * 30)
     assert views.dream(exp, still, 10).error.max() < 20 and views.reconstruction(exp, still).relative_error < 20
 
 
 def test_latents_surprise_unused_and_edits():
-    exp = trained("Pendulum-v1")
+    exp = trained("Pendulum-v1", carry=False)
     classes = exp.settings.classes
     with torch.no_grad():
         exp.agent.rssm.posterior.logits.weight.mul_(30)[:classes] = 0  # latent 0 now ignores everything

@@ -26,7 +26,7 @@ from workbench.models.rssm import RSSM
 from workbench.models.sequences import Batch, State, Terms
 
 MOST_INPUTS = 1024  # of the fitted map, so wide observations get a shorter history
-FIT_STEPS = 12_000  # the most that it is fitted to
+FIT_STEPS, FIT_HORIZON = 12_000, 12  # the most that it is fitted to, and the steps ahead by which it is chosen
 PROMINENCE = 32  # few values are scaled up to the norm of so many, or they would be lost among the latents
 HUBER = 0.3
 MUON_SHARE = 0.25  # of the change network, which at the full rate overfits a small log
@@ -47,6 +47,21 @@ class CarryingEncoder(Encoder):
 
     def standardised(self, packed: Mapping[str, Tensor]) -> Tensor:
         return torch.cat([scale.standardised(packed[scale.name]) for scale in self.carried], -1).clamp(-1e15, 1e15)
+
+
+class CarryingDecoder(Decoder):
+    """The carried values are read off the end of the features."""
+
+    carried: list[Any]  # the encoder's scales
+
+    def packed(self, features: Tensor) -> dict[str, Tensor]:
+        packed, widths = super().packed(features), [len(scale.mean) for scale in self.carried]
+        for scale, values in zip(
+            self.carried, unsquashed(features[..., -sum(widths) :]).split(widths, -1), strict=True
+        ):
+            value = scale.mean + scale.deviation * values
+            packed[scale.name] = value * (value.abs() > ROUNDING * scale.deviation)  # one at rest stays at exactly 0
+        return packed
 
 
 class CarryingRSSM(RSSM):
@@ -127,17 +142,11 @@ class Carrying(DreamerV3):
         return dynamics
 
     def make_decoder(self, own: nn.Module | None, observations: Observations) -> Decoder:
-        return super().make_decoder(own, observations.without(self.carried))
-
-    def predict_observation(self, features: Tensor) -> Any:
-        if not self.carried:
-            return super().predict_observation(features)
-        values = unsquashed(features[..., -sum(self._widths) :]).split(self._widths, -1)
-        carried = {}
-        for scale, standardised in zip(self.encoder.carried, values, strict=True):
-            value = scale.mean + scale.deviation * standardised
-            carried[scale.name] = value * (value.abs() > ROUNDING * scale.deviation)  # one at rest stays at exactly 0
-        return self.observations.unpack(self.decoder.packed(features) | carried)
+        decoder: Any = super().make_decoder(own, observations.without(self.carried))
+        if self.carried:
+            decoder.__class__, decoder.observations = CarryingDecoder, observations
+            decoder.carried = self.encoder.carried
+        return decoder
 
     # Replay keeps no past with a state, since its steps hold that already.
 
@@ -202,10 +211,10 @@ class Carrying(DreamerV3):
         streams, positions = replay.slots(replay.oldest, replay.added)
         chosen = np.sort(np.random.default_rng(0).permutation(len(streams))[:FIT_STEPS])
         slots, changes = (streams[chosen], positions[chosen]), copy.deepcopy(self.rssm.changes).cpu()
-        past, ahead = (x.cpu() for x in self._windows(replay, slots[0], replay.numbers(slots), changes.lags, 1))
+        windows = self._windows(replay, slots[0], replay.numbers(slots), changes.lags, FIT_HORIZON)
+        past, ahead = (x.cpu() for x in windows)
         if (goes_on := ahead[:, 0, -1] > 0).any():
-            following, action, _ = ahead[goes_on, 0].split([changes.values, changes.actions, 1], -1)
-            changes.fit(past[goes_on], action, following)
+            changes.fit(past[goes_on], ahead[goes_on])
             self.rssm.changes.load_state_dict(changes.state_dict())
 
     def prediction_losses(self, batch: Batch, states: State, features: Tensor) -> Terms:
@@ -225,17 +234,16 @@ class Carrying(DreamerV3):
         if "windows" not in batch.extra:
             return losses
         changes, (past, ahead) = self.rssm.changes, batch.extra["windows"]
-        real, actions, known = ahead.split([changes.values, changes.actions, 1], -1)
-        first, errors = past[:, -1, : changes.values], []
-        for step in range(ahead.shape[1]):
-            change, one_step, unit = changes(past, actions[:, step])
-            if not step:
-                next_error = self._huber(changes.wrapped(first + one_step - real[:, 0]) / unit) * known[:, 0]
-            past = advanced(past, values := changes.moved(past, change), actions[:, step])
-            errors.append(changes.wrapped(values - real[:, step]) / (unit * (step + 1) ** 0.5))
-        error = (self._huber(torch.stack(errors, 1)) * known).mean(1)
-        terms = {"change/next": next_error.sum(-1), "change/open_loop": error.sum(-1)}
-        limits = changes.widened(first, changes.wrapped(real[:, 0] - first) * known[:, 0])
+        errors, units = changes.open_loop(past, ahead)
+        growth = torch.arange(1, errors.shape[1] + 1, device=errors.device)[:, None].sqrt()
+        real, action, known = ahead[:, 0].split([changes.values, changes.actions, 1], -1)
+        now = past[:, -1, : changes.values]
+        change = changes.wrapped(real - now) * known
+        terms = {
+            "change/next": (self._huber((changes(past, action).one_step - change) / units[:, 0]) * known).sum(-1),
+            "change/open_loop": self._huber(errors / (units * growth)).mean(1).sum(-1),
+        }
+        limits = changes.widened(now, change)
         buffers = losses.buffers | {f"rssm.changes.{name}": x for name, x in limits.items()}
         return losses._replace(terms=losses.terms | terms, buffers=buffers)
 

@@ -4,7 +4,7 @@ So training begins at an ARX model. A `past` is (rows, lags, values + actions + 
 standardised values, the action that led to them, and a 1 if the step is known.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,7 @@ NETWORK_CHANGES = 4  # the most past changes that the network reads. More would 
 RIDGE, ROWS_PER_WEIGHT = 1e-8, 5
 ORDER_COST, BASIS_COST = 0.02, 0.3  # the fall in log error that twice the order must bring, and that the basis must
 LEAST_MISS = 0.005  # as a share of the usual change
+TRIED_STEPS = 400  # from which each order is tried
 OUTLIER = 100  # usual changes, from which a step is left out of the fit
 ROUNDING = 1e-5  # of a standardised value
 HEADROOM = 4  # a predicted change is at most so many times the largest that was seen
@@ -50,8 +51,8 @@ class ChangeModel(nn.Module):
         self.values, self.actions, self.lags = values, actions, lags
         self.changes_read = min(lags - 1, NETWORK_CHANGES)
         inputs = (1 + self.changes_read) * values + lags * actions + 1
-        self.network = nn.Sequential(*mlp(inputs, units, 2), Output(units, 2 * values, scale=0))
-        keep_magnitude(self.network[0], 0.5)  # type: ignore[arg-type]
+        self.network: Any = nn.Sequential(*mlp(inputs, units, 2), Output(units, 2 * values, scale=0))
+        keep_magnitude(self.network[0], 0.5)
         directions = torch.randn(values + actions + 1, basis)
         directions[:-1] /= (values + actions) ** 0.5
         self.register_buffer("basis", directions)
@@ -95,52 +96,73 @@ class ChangeModel(nn.Module):
         recent = torch.cat([values[:, :1], changes[:, : self.changes_read]], 1).flatten(1).asinh()
         return torch.cat(for_map, -1), torch.cat([recent, action, actions.flatten(1), is_whole], -1), is_whole
 
+    def open_loop(self, past: Tensor, ahead: Tensor) -> tuple[Tensor, Tensor]:
+        """The errors of the steps `ahead`, given only their actions, and the unit of each. Unknown steps have none."""
+        (real, actions, known), guesses, units = ahead.split([self.values, self.actions, 1], -1), [], []
+        for action in actions.unbind(1):
+            change, _, unit = self(past, action)
+            past = advanced(past, values := self.moved(past, change), action)
+            guesses.append(values)
+            units.append(unit)
+        return self.wrapped(torch.stack(guesses, 1) - real) * known, torch.stack(units, 1)
+
     @torch.no_grad()
-    def fit(self, past: Tensor, action: Tensor, following: Tensor) -> None:
-        """To steps in the order of their recording. The network keeps what it has learnt, and the map fits the rest."""
+    def fit(self, past: Tensor, ahead: Tensor) -> None:
+        """To steps in the order of their recording. The network keeps what it has learnt, and the map fits the rest.
+
+        Each value takes the order with which a fit to the first three quarters forecasts it best in the last.
+        """
+        following, action, _ = ahead[:, 0].split([self.values, self.actions, 1], -1)
         before = self.usual * self.miss_units[1]
         learnt = before * self.network(self._inputs(past, action, self.order)[1])[:, : self.values]
         self._measure(past, following)
+        self._rescale_network(before)
         change = self.wrapped(following - past[:, -1, : self.values]) / self.usual
         inputs = self._inputs(past, action, torch.tensor(self.lags))[0]
         usable = torch.cat([inputs, change], 1).abs().amax(1) < OUTLIER
-        if usable.sum() > len(usable) / 2:
-            inputs, change, learnt, past = inputs[usable], change[usable], learnt[usable], past[usable]
-        inputs, target, history = inputs.double(), (change - learnt / self.usual).double(), past[..., -1].sum(1)
+        history = past[..., -1].sum(1) * (usable | (usable.sum() < len(usable) / 2))
+        steps = inputs.double(), change.double(), (learnt / self.usual).double(), history
 
-        first, order = self._choose(inputs, target, history)
+        orders = [x for x in ORDERS if (history >= x).sum() > max(self._rows_needed(x, False), len(past) / 2)]
+        rows = (history >= max(orders, default=1)).nonzero()[:, 0]
+        fitted, tried = rows.tensor_split([3 * len(rows) // 4])
+        tried, every = tried[:: len(tried) // TRIED_STEPS + 1], torch.ones(self.values, dtype=torch.bool)
+        choices = [(x, False) for x in orders]
+        choices += [(x, True) for x in orders if self.basis.numel() and len(fitted) > self._rows_needed(x, True)]
+        choices, costs = sorted(choices), []
+        for order, with_basis in choices:
+            self._solve(order, with_basis, every, *(x[fitted] for x in steps))
+            errors = (self.open_loop(past[tried], ahead[tried])[0] / self.usual).clamp(-OUTLIER, OUTLIER)
+            log_error = (errors.square().mean(0) + 1e-8).log().mean(0) / 2
+            costs.append(log_error + ORDER_COST * order.bit_length() + BASIS_COST * with_basis)
+        best = torch.stack(costs or [torch.zeros(self.values)]).argmin(0)
+        for number in best.unique().tolist():  # the highest order comes last, and stays
+            self._solve(*(choices or [(1, False)])[number], best == number, *steps)
+
+    def _rows_needed(self, order: int, with_basis: bool) -> int:
+        return ROWS_PER_WEIGHT * (with_basis * self.basis.shape[1] + order * (self.values + self.actions))
+
+    def _solve(self, order: int, with_basis: bool, chosen: Tensor, *steps: Tensor) -> None:
+        """Fit the `chosen` values."""
+        inputs, change, learnt, history = steps
+        before, basis = self.usual * self.miss_units[1], self.basis.shape[1]
         self.order.fill_(order)
-        self.weights.zero_()
         for weights, unit, lags in zip(self.weights.chunk(2, -1), self.miss_units, (1, order), strict=True):
-            rows, columns = history >= lags, slice(first, self._columns(lags))
-            weights[columns] = _least_squares(inputs[rows, columns], target[rows])
-            left = change[rows] - inputs[rows].float() @ weights
-            unit.copy_(_root_mean_square(left).clamp(min=LEAST_MISS))
-        unit = self.miss_units.where(self.largest > 0, 1)  # a value that has not moved yet may do anything
-        self.miss_units.copy_(unit)
-        for weight in self.network[-1].parameters():
-            weight.mul_((before / (self.usual * unit[1])).repeat(2).view(-1, *[1] * (weight.ndim - 1)))
+            rows, read = (
+                history >= lags,
+                slice(basis * (not with_basis), basis + 1 + lags * (self.values + self.actions)),
+            )
+            weights[:, chosen] = 0
+            weights[read, chosen] = _least_squares(inputs[rows, read], (change - learnt)[rows][:, chosen]).float()
+            left = _root_mean_square(change[rows] - inputs[rows] @ weights.double()).clamp(min=LEAST_MISS)
+            unit[chosen] = left.where(self.largest > 0, 1)[chosen]  # one that has not moved may do anything
+        self._rescale_network(before)
 
-    def _columns(self, order: int) -> int:
-        return self.basis.shape[1] + 1 + order * (self.values + self.actions)
-
-    def _choose(self, inputs: Tensor, target: Tensor, history: Tensor) -> tuple[int, int]:
-        """The first input and the order with which a fit to the first three quarters predicts the last best."""
-        basis, rows = self.basis.shape[1], len(history)
-        enough = [
-            x for x in ORDERS if (history >= x).sum() > max(ROWS_PER_WEIGHT * (self._columns(x) - basis), rows / 2)
-        ]
-        if not enough:
-            return basis, 1
-        inputs, target = inputs[history >= enough[-1]], target[history >= enough[-1]]
-        cut, costs = 3 * len(inputs) // 4, {}
-        for order in enough:
-            for first in {basis, 0 if cut > ROWS_PER_WEIGHT * self._columns(order) else basis}:
-                read = inputs[:, first : self._columns(order)]
-                errors = read[cut:] @ _least_squares(read[:cut], target[:cut]) - target[cut:]
-                log_error = (errors.square().mean(0) + 1e-8).log().mean() / 2
-                costs[first, order] = log_error + ORDER_COST * order.bit_length() + BASIS_COST * (first < basis)
-        return min(costs, key=lambda choice: costs[choice])
+    def _rescale_network(self, before: Tensor) -> None:
+        """Keep its outputs' meaning, which had the unit `before`."""
+        factors = (before / (self.usual * self.miss_units[1])).repeat(2)
+        self.network[-1].weight.mul_(factors[:, None])
+        self.network[-1].bias.mul_(factors)
 
     def _measure(self, past: Tensor, following: Tensor) -> None:
         """Which values wrap, which rest at an end of their range, and how much each changes."""
@@ -152,8 +174,10 @@ class ChangeModel(nn.Module):
         inside = ((following - (low + high) / 2).abs() < (high - low) / 6).float().mean(0)
         smooth = ((change.abs() > 0.25 * (high - low)) & ~leaps).float().mean(0) < 0.01
         wraps = (onwards.sum(0) >= (0.8 * leaps.sum(0)).clamp(min=3)) & (inside > 0.05) & smooth
-        period = (change - earlier).abs().where(onwards, torch.nan).nanmedian(0).values
-        self.period.copy_(period.maximum(high - low).where(wraps, 0))
+        # A counter's leaps all tell the period exactly. That of an angle is a little more than its range.
+        leapt = (change - earlier).abs().where(onwards, torch.nan).nanquantile(torch.tensor([0.25, 0.75]), 0)
+        period = leapt[1].where(leapt[1] - leapt[0] < ROUNDING, (high - low) * (1 + 2 / len(now)))
+        self.period.copy_(period.where(wraps, 0))
         self.middle.copy_(((low + high) / 2).where(wraps, 0))
 
         for bound, end, far in zip(self.bounds, (low, high), (-1e30, 1e30), strict=True):
@@ -175,8 +199,11 @@ def advanced(past: Tensor, values: Tensor, action: Tensor) -> Tensor:
 
 
 def _least_squares(inputs: Tensor, target: Tensor) -> Tensor:
-    ridge = RIDGE * len(inputs) * torch.eye(inputs.shape[1], dtype=inputs.dtype)
-    return torch.linalg.solve(inputs.T @ inputs + ridge, inputs.T @ target)
+    """Each column's ridge is its own residual variance, as for weights of about 1. Noise then buys no large ones."""
+    energies, directions = torch.linalg.eigh(inputs.T @ inputs)
+    moments, energies = directions.T @ (inputs.T @ target), energies[:, None] + RIDGE * len(inputs)
+    residuals = inputs @ (directions @ (moments / energies)) - target
+    return directions @ (moments / (energies + residuals.square().mean(0)))
 
 
 def _root_mean_square(values: Tensor) -> Tensor:
