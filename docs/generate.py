@@ -10,7 +10,7 @@ import workbench
 from workbench import panels, views
 from workbench.models.dreamer.settings import PRESETS as PAPERS
 from workbench.models.parts import PARTS
-from workbench.models.quick.settings import FOR_IMAGES, FOR_LOGS, FOR_WIDE, WIDE
+from workbench.models.quick.settings import FOR_CONTROL, FOR_IMAGES, FOR_LOGS, FOR_WIDE, WIDE
 from workbench.models.registry import FIELDS, resolve_settings
 from workbench.settings import UNSAVED, Settings
 
@@ -88,6 +88,8 @@ def settings():
     presets = {name: resolve_settings(name, {}) for name in ("paper", "quick", "grid", "tiles")}
     fields = {name: type(values).model_fields for name, values in presets.items()}
     adapted = {f"Vectors of over {WIDE} numbers": FOR_WIDE, "Any image": FOR_IMAGES, "Recordings of vectors": FOR_LOGS}
+
+    adapted["Continuous actions, with carried keys and no image"] = FOR_CONTROL
 
     def of(names, known=()):
         """The settings of the first of these presets that are not `known`, with their values in each."""

@@ -34,7 +34,7 @@ def test_only_the_networks_of_quick_follow_the_spaces(space, given, widths):
 
     with (
         wb.Experiment(seeing(space), device="cpu", **given) as exp,
-        wb.Experiment("Pendulum-v1", device="cpu") as other,
+        wb.Experiment("CartPole-v1", device="cpu") as other,
     ):
         assert (exp.settings.units, exp.settings.stoch) == widths and recipe(exp) == recipe(other)
 

@@ -114,6 +114,8 @@ RUNS = {  # name: the environment's arguments, the preset, further settings, and
     "paper-with-gain": ({}, "paper", PAPER | dict(gain=50), {}),
     "grid-with-memory": (dict(image=True), "grid", GRID | dict(memory=True, reward_gain=10), {}),
     "tiles": (dict(image=True, vectors=False), "tiles", TILES, {}),
+    # Format 4.
+    "quick-carried": (dict(continuous=True), "quick", dict(envs=4), {}),
 }
 
 

@@ -20,7 +20,8 @@ def test_the_next_update_reconstruction_and_dream_stay_the_same(name, tmp_path):
     if "move/value_spreads" in found.keys() - expected.keys():  # format 2 kept them in the return range
         assert found.pop("move/return_range") == [0, 0, 0]
         found["move/return_range"] = found.pop("move/value_spreads")
-    assert found.pop("move/advantage_moments", [0, 0, 0]) == [0, 0, 0]  # newer than these runs, and unused in them
+    if "move/advantage_moments" in found.keys() - expected.keys():  # it is newer than the run, and unused in it
+        assert found.pop("move/advantage_moments") == [0, 0, 0]
     assert found.keys() == expected.keys()
     for key, values in expected.items():
         whole_pixels = key.endswith("/image")

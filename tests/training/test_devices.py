@@ -24,13 +24,18 @@ from workbench.training.graphs import HostWatch, in_live_graph, leaves, replaced
 from workbench.training.learner import Learner, compute_gradients, trainable
 
 
-def ready(**settings):
-    trainer = trained(nested_pendulum, 3, **settings).trainer
+def ready(env=nested_pendulum, **settings):
+    trainer = trained(env, 3, **settings).trainer
     return trainer, trainer.replay.sample(trainer.settings.batch_size, trainer.settings.batch_length).batch
 
 
 @pytest.mark.parametrize(
-    "settings", [*({"image_net": net} for net in ("conv", "dense", "lines")), {"preset": "grid", "size": "grid"}]
+    "settings",
+    [
+        *({"image_net": net} for net in ("conv", "dense", "lines")),
+        {"env": "Pendulum-v1"},
+        {"preset": "grid", "size": "grid"},
+    ],
 )
 def test_an_update_and_an_action_never_meet_the_host(settings):
     """On the `meta` device, reading a value or a shape that depends on one raises. The watch sees stray tensors."""

@@ -113,7 +113,9 @@ class Model(Recurrent):
     # What else it may change.
 
     @classmethod
-    def adapt(cls, preset: str, observations: Observations, given: Mapping[str, Any], recorded: bool) -> dict[str, Any]:
+    def adapt(
+        cls, preset: str, observations: Observations, actions: Actions, given: Mapping[str, Any], recorded: bool
+    ) -> dict[str, Any]:
         """The values of one of its `presets` for these observations, beside the keywords that the user has `given`."""
         return cls.presets[preset]
 

@@ -59,12 +59,12 @@ def preset_for(preset: str, keywords: Mapping[str, Any]) -> str:
 
 
 def resolve_settings(
-    preset: str, keywords: Mapping[str, Any], observations: Observations | None = None, recorded: bool = False
+    preset: str, keywords: Mapping[str, Any], spaces: tuple[Observations, Actions] | None = None, recorded: bool = False
 ) -> Settings:
-    """The checked settings of a new run, with every width spelt out. A preset may adapt to the `observations`."""
+    """The checked settings of a new run, with every width spelt out. A preset may adapt to the `spaces`."""
     check_names("preset", [preset := preset_for(preset, keywords)], PRESETS)
     (given, parts), owner = split_keywords(keywords), PRESETS[preset]
-    values = owner.presets[preset] if observations is None else owner.adapt(preset, observations, keywords, recorded)
+    values = owner.presets[preset] if spaces is None else owner.adapt(preset, *spaces, keywords, recorded)
     model = _model({**values, **given}.get("model", "rssm"), parts)
     inherited = owner.settings_class.model_fields if "model" in parts else ()  # which the user's code may read
     kind = _settings_class(model, [*values, *inherited, *model.defaults])

@@ -12,6 +12,7 @@ import numpy as np
 from workbench.envs.games import Game, VectorGame
 from workbench.envs.recordings import RECORDINGS, Recordings
 from workbench.models import nested
+from workbench.models.actions import Actions
 from workbench.models.base import Model
 from workbench.models.observations import Observations, team_key_kinds
 from workbench.models.registry import FIELDS, change, resolve_settings, settings_of, split_keywords
@@ -90,7 +91,9 @@ def settings_for(game: Game, preset: str, keywords: Mapping[str, Any]) -> Settin
     kinds = team_key_kinds(game.observation_space, given.key_kinds) if game.is_team else given.key_kinds
     rows = {"envs": game.env.num_envs} if isinstance(game, VectorGame) else {}
     observations, recorded = Observations(game.observation_space, kinds), isinstance(game.env.unwrapped, Recordings)
-    return resolve_settings(preset, {**rows, **keywords, "key_kinds": kinds}, observations, recorded)
+    return resolve_settings(
+        preset, {**rows, **keywords, "key_kinds": kinds}, (observations, Actions(game.action_space)), recorded
+    )
 
 
 def options_to_resume(index: dict[str, Any], name: str | None, options: Mapping[str, Any]) -> dict[str, Any]:

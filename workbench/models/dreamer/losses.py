@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from workbench.models import parts
+from workbench.models.actions import Actions
 from workbench.models.base import Losses
 from workbench.models.dreamer.agent import Agent
 from workbench.models.dreamer.returns import by_advantages, by_percentiles, lambda_return
@@ -24,10 +25,12 @@ class DreamerV3(Agent):
     loss_scales = {"rep": 0.1, "repval": 0.3}  # the β of equation 2, and that of the critic on real steps
 
     @classmethod
-    def adapt(cls, preset: str, observations: Observations, given: Mapping[str, Any], recorded: bool) -> dict[str, Any]:
+    def adapt(
+        cls, preset: str, observations: Observations, actions: Actions, given: Mapping[str, Any], recorded: bool
+    ) -> dict[str, Any]:
         if preset == "dmc_vision" and not observations.images:
             raise ValueError("dmc_vision learns from pictures, and this observation has none. Add pixels=True.")
-        return super().adapt(preset, observations, given, recorded)
+        return super().adapt(preset, observations, actions, given, recorded)
 
     def losses(self, batch: Batch) -> Losses:
         """Everything that one update minimises. No weight or statistic changes here."""

@@ -159,10 +159,12 @@ class Continuous:
         return values if self.distribution.event_shape else values.sum(-1)
 
 
-class Normal(Continuous):
-    def __init__(self, mean: Tensor, deviation: Tensor) -> None:
-        super().__init__(torch.distributions.Normal(mean, deviation, validate_args=False))
-        self.mean, self.deviation = mean, deviation
+class TanhNormal(Continuous):
+    """A normal whose mean has gone through tanh."""
+
+    def __init__(self, before_tanh: Tensor, deviation: Tensor) -> None:
+        self.before_tanh, self.mean, self.deviation = before_tanh, before_tanh.tanh(), deviation
+        super().__init__(torch.distributions.Normal(self.mean, deviation, validate_args=False))
 
     def sample(self) -> Tensor:
         return sample_normal(self.mean, self.deviation)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from workbench.models.nn.distributions import Categorical, Huber, Joint, Normal, TwoHot, symlog, two_hot_bins
+from workbench.models.nn.distributions import Categorical, Huber, Joint, TanhNormal, TwoHot, symlog, two_hot_bins
 from workbench.models.nn.layers import Layer, Output, mlp
 
 ACTOR_SCALE = 0.01  # of the last map, so that the first policy is close to uniform
@@ -62,9 +62,9 @@ class NormalHead(nn.Module):
         self.mean, self.deviation = Output(units, width, ACTOR_SCALE), Output(units, width, ACTOR_SCALE)
         self.least, self.most = least, most
 
-    def forward(self, hidden: Tensor) -> Normal:
+    def forward(self, hidden: Tensor) -> TanhNormal:
         deviation = (self.most - self.least) * (self.deviation(hidden).float() + 2).sigmoid() + self.least
-        return Normal(self.mean(hidden).float().tanh(), deviation)
+        return TanhNormal(self.mean(hidden).float(), deviation)
 
 
 class Actor(nn.Module):

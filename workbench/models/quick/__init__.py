@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from workbench.models.actions import Actions
 from workbench.models.base import Rate
 from workbench.models.dreamer import DreamerV3
 from workbench.models.mixing import mixed
@@ -16,10 +17,20 @@ from workbench.models.nn.layers import keep_magnitude
 from workbench.models.nn.scaling import Scale
 from workbench.models.observations import ImageKey, Observations, VectorKey
 from workbench.models.quick import images
+from workbench.models.quick.action_values import ValuingActions
 from workbench.models.quick.carrying import Carrying, carried_keys
 from workbench.models.quick.memory import GatedCore, Remembering
 from workbench.models.quick.prior import LinkedRSSM
-from workbench.models.quick.settings import FOR_IMAGES, FOR_LOGS, FOR_WIDE, PRESET, SIZES, WIDE, QuickSettings
+from workbench.models.quick.settings import (
+    FOR_CONTROL,
+    FOR_IMAGES,
+    FOR_LOGS,
+    FOR_WIDE,
+    PRESET,
+    SIZES,
+    WIDE,
+    QuickSettings,
+)
 from workbench.models.quick.units import InTaskUnits
 from workbench.models.rssm import RSSM, Core
 from workbench.models.standardising import Standardised, Standardising
@@ -27,7 +38,7 @@ from workbench.models.standardising import Standardised, Standardising
 DISCRETE_WEIGHT = 2.0  # of a cross-entropy, with `balance`
 
 
-class Quick(Carrying, Remembering, InTaskUnits, Standardising, DreamerV3):
+class Quick(Carrying, ValuingActions, Remembering, InTaskUnits, Standardising, DreamerV3):
     settings_class = QuickSettings
     settings: QuickSettings
     presets, sizes = {"quick": PRESET}, SIZES
@@ -36,18 +47,25 @@ class Quick(Carrying, Remembering, InTaskUnits, Standardising, DreamerV3):
     action_weights = ("rssm.core.action_gates", "memory.rewards")
 
     @classmethod
-    def adapt(cls, preset: str, observations: Observations, given: Mapping[str, Any], recorded: bool) -> dict[str, Any]:
-        """One recipe, whose networks follow the observations. Its widths give way if the user has given a size."""
+    def adapt(
+        cls, preset: str, observations: Observations, actions: Actions, given: Mapping[str, Any], recorded: bool
+    ) -> dict[str, Any]:
+        """One recipe, which follows the spaces and the user's parts. Its widths give way to a size that is given."""
         is_wide = sum(key.shape[0] for key in observations.vectors) > WIDE and "size" not in given
         values = PRESET | (FOR_IMAGES if observations.images else FOR_WIDE if is_wide else {})
         dynamics = given.get("dynamics") or RSSM
-        if (
-            given.get("decoder")
-            or not (isinstance(dynamics, type) and issubclass(dynamics, RSSM))
-            or given.get("model") not in (None, "rssm")
-        ):
+        is_rssm = isinstance(dynamics, type) and issubclass(dynamics, RSSM) and given.get("model") in (None, "rssm")
+        if given.get("decoder") or not is_rssm:
             return values | {"carry": False}  # so that the user's parts are what predicts every key
-        return values | (FOR_LOGS if recorded and (carried_keys(observations) or not observations.images) else {})
+        if not given.get("carry", True) or not carried_keys(observations):
+            return values | (FOR_LOGS if recorded and not observations.images else {})
+        if recorded:
+            return values | FOR_LOGS
+        is_continuous = not any(discrete for discrete, _ in actions.components) and not observations.images
+        is_ours = given.get("reward_gain", True) and not any(map(given.get, ("actor", "critic", "tries")))
+        if is_continuous and is_ours and given.get("action_critic", True):
+            return values | FOR_CONTROL
+        return values
 
     def _make_scale(self, key: ImageKey | VectorKey) -> Scale:
         """With `balance`, a key of n values weighs √n, so that one gain suits a pole and a picture."""

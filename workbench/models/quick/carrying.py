@@ -17,6 +17,7 @@ from workbench.models.base import Losses, Rate
 from workbench.models.dreamer import DreamerV3
 from workbench.models.mixing import mixed
 from workbench.models.nn.decoders import Decoder
+from workbench.models.nn.distributions import symexp, symlog
 from workbench.models.nn.encoders import Encoder
 from workbench.models.nn.layers import Layer, Linear, Output, full_precision
 from workbench.models.observations import Observations, Packed, VectorKey
@@ -85,9 +86,8 @@ class CarryingRSSM(RSSM):
         past, values = state["past"], unsquashed(tokens[:, -self.changes.values :].detach())
         with torch.no_grad():
             _, change, unit = self.changes(past, action)
-            miss = (self.changes.wrapped(values - past[:, -1, : values.shape[1]] - change) / unit).asinh() * past[
-                :, -1, -1:
-            ]
+            miss = symlog(self.changes.wrapped(values - past[:, -1, : values.shape[1]] - change) / unit)
+            miss = miss * past[:, -1, -1:]  # an episode's first step has none
         state, losses = super().observe(self._latent(state), action, self._with_miss(tokens, miss))
         return state | {"past": advanced(past, values, action), "miss": miss}, losses
 
@@ -95,7 +95,7 @@ class CarryingRSSM(RSSM):
         """The latents are drawn, and say how the prediction misses. So chance stays in the dream."""
         past, latent = state["past"], super().imagine(self._latent(state), action)
         (change, _, unit), miss = self.changes(past, action), self.expected_miss(latent)
-        values = self.changes.moved(past, change + unit * miss.sinh())
+        values = self.changes.moved(past, change + unit * symexp(miss))
         return latent | {"past": advanced(past, values, action), "miss": miss}
 
     def expected_miss(self, state: State) -> Tensor:
@@ -258,11 +258,11 @@ class Carrying(DreamerV3):
 
 
 def squashed(values: Tensor) -> Tensor:
-    return _prominence(values) * values.asinh()
+    return _prominence(values) * symlog(values)
 
 
 def unsquashed(values: Tensor) -> Tensor:
-    return (values.float() / _prominence(values)).sinh()
+    return symexp(values.float() / _prominence(values))
 
 
 def _prominence(values: Tensor) -> float:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from workbench.models.nn.distributions import symlog
 from workbench.models.nn.layers import Output, full_precision, keep_magnitude, mlp
 from workbench.models.standardising import robust_moments
 
@@ -93,7 +94,7 @@ class ChangeModel(nn.Module):
         changes, actions = self.wrapped(values[:, :-1] - values[:, 1:]) / self.usual * read, actions[:, :-1] * read
         present = torch.cat([values[:, 0], action, torch.ones_like(is_whole)], -1)
         for_map = [(present @ self.basis).tanh(), present, torch.cat([changes, actions], -1).flatten(1)]
-        recent = torch.cat([values[:, :1], changes[:, : self.changes_read]], 1).flatten(1).asinh()
+        recent = symlog(torch.cat([values[:, :1], changes[:, : self.changes_read]], 1).flatten(1))
         return torch.cat(for_map, -1), torch.cat([recent, action, actions.flatten(1), is_whole], -1), is_whole
 
     def open_loop(self, past: Tensor, ahead: Tensor) -> tuple[Tensor, Tensor]:

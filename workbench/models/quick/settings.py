@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from workbench.checks import Count, Index, NonNegative, Positive
+from workbench.checks import Count, Index, NonNegative, Positive, Share
 from workbench.models.dreamer.settings import DreamerSettings, widths
 from workbench.models.standardising import StandardisingSettings
 from workbench.settings import Several, setting
@@ -23,12 +23,18 @@ class QuickSettings(StandardisingSettings, DreamerSettings):
     )
     basis: Index = setting(0, "With carry, random features that the fitted map may also read.", fixed=True, limit=1024)
     open_loop: Count = setting(2, "With carry, the steps over which changes are trained, unobserved.", limit=1000)
+    action_critic: bool = setting(False, "The critic values continuous actions, and gives their slope.", fixed=True)
+    real_share: Share = setting(2 / 3, "With that, the share of real steps in what it learns. At 0, only dreams.")
     image_net: ImageNet = setting("conv", 'The image networks: the paper\'s "conv", "lines" or "dense".', fixed=True)
     actor_lr_share: NonNegative = setting(1.0, "The actor's share of the learning rate.")
 
     def unused(self) -> dict[str, str]:
         unused = super().unused() | ({} if self.gain else {"balance": "a gain"})
         unused |= {} if self.carry else dict.fromkeys(["history", "basis", "open_loop"], "carry=True")
+        if self.action_critic:
+            unused |= dict.fromkeys(["repval_loss", "value_grad"], "action_critic=False")
+        else:
+            unused["real_share"] = "action_critic=True"
         return unused | ({"return_norm": "reward_gain=None, or preset='paper'"} if self.reward_gain else {})
 
 
@@ -71,3 +77,13 @@ FOR_IMAGES: dict[str, Any] = dict(size="quick_pixels", image_net="lines")
 WIDE, FOR_WIDE = 100, dict(hidden=128, units=128, layers=1)  # past so many numbers in all the vector keys
 # A log is there to be predicted, and does not change as an agent's data does. The last digits come as the rate falls.
 FOR_LOGS: dict[str, Any] = dict(history=32, basis=64, open_loop=16, lr_decay=100)
+FOR_CONTROL: dict[str, Any] = dict(
+    action_critic=True,
+    horizon=3,
+    return_lambda=0.75,
+    entropy=0.06,
+    lr=3e-3,
+    lr_decay=2000,
+    actor_lr_share=0.3,
+    slow_rate=0.1,
+)

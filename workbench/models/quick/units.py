@@ -34,8 +34,8 @@ class InUnits(nn.Module):
         self.register_buffer("centre", torch.zeros(()))
         self.register_buffer("unit", torch.ones(()))
 
-    def forward(self, features: Tensor) -> "Scaled":
-        return Scaled(self.head(features), self)
+    def forward(self, *inputs: Tensor) -> "Scaled":
+        return Scaled(self.head(*inputs), self)
 
     def standardised(self, value: Tensor) -> Tensor:
         return (value - self.centre) / self.unit
