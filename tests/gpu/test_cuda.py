@@ -44,7 +44,7 @@ def test_graph_and_eager_agree(env, precision):
 
 def test_replays_draw_fresh_numbers():
     exp = trained(updates=6, device="cuda", lr=0)
-    trainer, batch = exp.trainer, exp.trainer.replay.sample(2, 4).batch
+    trainer, batch = exp.trainer, exp.agent.sample(exp.trainer.replay).batch
     assert captured(exp)
     assert not torch.equal(*(learn(trainer, batch).states["stoch"] for _ in range(2)))
     collector, packed = trainer.collector, trainer.replay.observations(trainer.replay.newest())
@@ -56,7 +56,7 @@ def test_a_replay_does_not_wait_for_the_device():
     trainer = trained(nested_pendulum, 6, device="cuda").trainer
     torch.cuda.set_sync_debug_mode("error")
     try:
-        result = learn(trainer, trainer.replay.sample(2, 4).batch)
+        result = learn(trainer, trainer.model.sample(trainer.replay).batch)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert result.metrics.isfinite().all()

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -123,7 +124,7 @@ def tanh(x: Tensor) -> Tensor:
     return torch.sigmoid(2 * x).mul(2).sub_(1)
 
 
-def keep_magnitude(layer: Layer, spread: float) -> None:
+def keep_magnitude(layer: Any, spread: float) -> None:
     """Start `layer` with random biases. With none, its norm hides how large a short input is, such as one torque."""
     nn.init.normal_(layer.map.bias, std=spread)
 
