@@ -100,11 +100,10 @@ class Model(Recurrent):
 
     def rates(self) -> dict[str, Rate]:
         """By weight. Muon takes each matrix of at least 16×16, by its module's `muon_share` if that has one."""
-        rates = {}
-        for path, module in self.named_modules():
-            for name, weight in module.named_parameters(path, recurse=False):
-                is_matrix = "weight" in name and weight.ndim > 1 and min(as_matrices(weight).shape[1:]) >= 16
-                rates[name] = Rate(muon_share=getattr(module, "muon_share", 1.0) * is_matrix)
+        rates, modules = {}, dict(self.named_modules(remove_duplicate=False))
+        for name, weight in self.named_parameters():
+            is_matrix = weight.ndim > 1 and "weight" in name and min(as_matrices(weight).shape[1:]) >= 16
+            rates[name] = Rate(1.0, getattr(modules[name.rpartition(".")[0]], "muon_share", 1.0) if is_matrix else 0)
         return rates
 
     def after_update(self, applied: Tensor) -> None:

@@ -69,11 +69,11 @@ def resolve_settings(
     inherited = owner.settings_class.model_fields if "model" in parts else ()  # which the user's code may read
     kind = _settings_class(model, [*values, *inherited, *model.defaults])
     settings = kind().replace({name: x for name, x in values.items() if name in kind.model_fields})
-    return with_widths(change(settings.replace(model.defaults), given, parts), model)
+    return with_widths(change(settings.replace(model.defaults), given, parts, final=spaces is not None), model)
 
 
-def change(settings: Settings, changes: Mapping[str, Any], parts: Mapping[str, Any]) -> Settings:
-    """`settings` with a user's `changes`, each of which is used or refused."""
+def change(settings: Settings, changes: Mapping[str, Any], parts: Mapping[str, Any], final: bool = True) -> Settings:
+    """`settings` with a user's `changes`, each of which is used or refused. Only `final` ones tell which are used."""
     model = _model(changes.get("model", settings.model), parts)
     kind = _settings_class(model, [*type(settings).model_fields, *changes])
     check_names("setting", changes, [*FIELDS | kind.model_fields, *PARTS], SYNONYMS)
@@ -84,7 +84,7 @@ def change(settings: Settings, changes: Mapping[str, Any], parts: Mapping[str, A
         )
     before = kind(**{name: value for name, value in settings if name in kind.model_fields})
     after = before.replace(changes)
-    for name, remedy in after.unused().items():
+    for name, remedy in after.unused().items() if final else ():
         if name in changes and getattr(after, name) not in (getattr(before, name), kind.model_fields[name].default):
             raise ValueError(f"{name}={changes[name]!r} would have no effect here. It needs {remedy}.")
     return after

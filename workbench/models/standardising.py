@@ -104,8 +104,7 @@ class Standardising(Model):
     def calibrate(self, replay: Any, batch: Batch, updates: int) -> None:
         """At the first update, and when the data has outgrown a scale. A resumed run does the same."""
         super().calibrate(replay, batch, updates)
-        scales = [x for x in self.modules() if isinstance(x, Standardised) and not x.classes]
-        if scales and not updates:
+        if not updates and (scales := self._standardised()):
             sample = replay.spread(SAMPLE_STEPS)
             for scale in scales:
                 scale.calibrate(sample[scale.name])
@@ -117,9 +116,12 @@ class Standardising(Model):
         steps = {name: values.flatten(0, 1) for name, values in batch.observation.items()}
         if names := [x.name for x in inputs if not x.classes and x.outgrown(steps[x.name], limit)]:
             sample = replay.spread(SAMPLE_STEPS)
-            for scale in scales:
+            for scale in self._standardised():
                 if scale.name in names:
                     scale.calibrate(torch.cat([sample[scale.name], steps[scale.name]]), GROWTH)
+
+    def _standardised(self) -> list[Standardised]:
+        return [x for x in self.modules() if isinstance(x, Standardised) and not x.classes]
 
 
 def robust_moments(values: Tensor) -> tuple[Tensor, Tensor]:

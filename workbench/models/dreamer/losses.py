@@ -137,12 +137,12 @@ class DreamerV3(Agent):
         return ~steps.is_last[:, :-1] * self.critic(features[:, :-1]).loss(returns, slow_value)
 
     @torch.no_grad()
-    def replayed_returns(self, features: Tensor, steps: Batch, value: Tensor) -> Tensor:
-        """The λ-returns, (B, T − 1), of the real rewards of (B, T) `steps`, given a `value` of each."""
+    def replayed_returns(self, features: Tensor, steps: Batch, value: Tensor, trace: Tensor | float = 1) -> Tensor:
+        """The λ-returns, (B, T − 1), of the rewards of real (B, T) `steps` with a `value` each. `trace` scales λ."""
         settings, bonus = self.settings, parts.extra_reward(self, features.detach()[:, :-1], steps.action[:, 1:])
         reward = settings.reward_scale * steps.reward[:, 1:] + bonus
         discount, mix = settings.discount * ~steps.is_terminal[:, 1:], settings.return_lambda * ~steps.is_last[:, 1:]
-        return lambda_return(reward.T, discount.T, value[:, 1:].T, mix.T).T
+        return lambda_return(reward.T, discount.T, value[:, 1:].T, (trace * mix).T).T
 
     def after_update(self, applied: Tensor) -> None:
         """The slow critic moves a little towards the critic."""

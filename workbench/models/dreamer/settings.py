@@ -6,7 +6,7 @@ import pydantic
 
 from workbench.checks import Count, NonNegative, Positive, Share
 from workbench.models.nn.layers import BLOCKS
-from workbench.settings import Settings, Several, Width, setting
+from workbench.settings import Settings, Width, setting
 
 ReturnNorm = Literal["percentiles", "advantages", "none"]
 
@@ -32,7 +32,7 @@ class DreamerSettings(Settings):
 
     # The actor and the critic.
     horizon: Count = setting(15, "Steps in each imagined rollout.", limit=1000)
-    imagine_last: Several | None = setting(None, "Imagine from only this many last steps of each sequence.")
+    imagine_last: Count | None = setting(None, "Imagine from only this many last steps of each sequence.")
     return_lambda: Share = setting(0.95, "λ. Higher values trust imagined rewards more, and the critic less.")
     return_norm: ReturnNorm = setting("percentiles", 'What scales advantages: "percentiles", "advantages" or "none".')
     entropy: NonNegative = setting(3e-4, "The weight of the actor's entropy bonus.")

@@ -99,12 +99,15 @@ class UpsampleConv(Conv):
 class NormAct(nn.Module):
     """RMS norm with a learned scale and no shift, then SiLU."""
 
+    centred = False  # takes the mean off first. A CPU has one operation for that norm, and about eight for the other
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.scale = nn.Parameter(torch.ones(width))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.silu(F.rms_norm(x.float(), self.scale.shape, self.scale, NORM_EPSILON)).to(x.dtype)
+        norm, scale = F.layer_norm if self.centred else F.rms_norm, self.scale
+        return F.silu(norm(x.float(), scale.shape, scale, eps=NORM_EPSILON)).to(x.dtype)
 
 
 class Layer(nn.Module):

@@ -13,7 +13,7 @@ from workbench.models.base import Rate
 from workbench.models.dreamer import DreamerV3
 from workbench.models.mixing import mixed
 from workbench.models.nn.distributions import LatentProbs
-from workbench.models.nn.layers import keep_magnitude
+from workbench.models.nn.layers import NormAct, keep_magnitude
 from workbench.models.nn.scaling import Scale
 from workbench.models.observations import ImageKey, Observations, VectorKey
 from workbench.models.quick import images
@@ -22,9 +22,12 @@ from workbench.models.quick.carrying import Carrying, carried_keys
 from workbench.models.quick.memory import GatedCore, Remembering
 from workbench.models.quick.prior import LinkedRSSM
 from workbench.models.quick.settings import (
-    FOR_CONTROL,
+    FOR_CARRIED,
     FOR_IMAGES,
     FOR_LOGS,
+    FOR_SLOPES,
+    FOR_VALUES,
+    FOR_VECTORS,
     FOR_WIDE,
     PRESET,
     SIZES,
@@ -46,6 +49,12 @@ class Quick(Carrying, ValuingActions, Remembering, InTaskUnits, Standardising, D
     task_statistics = ("advantage_spread",)
     action_weights = ("rssm.core.action_gates", "memory.rewards")
 
+    def __init__(self, *arguments: Any, **own: Any) -> None:
+        super().__init__(*arguments, **own)
+        for module in self.modules():
+            if isinstance(module, NormAct):
+                module.centred = self.settings.layer_norm
+
     @classmethod
     def adapt(
         cls, preset: str, observations: Observations, actions: Actions, given: Mapping[str, Any], recorded: bool
@@ -56,15 +65,19 @@ class Quick(Carrying, ValuingActions, Remembering, InTaskUnits, Standardising, D
         dynamics = given.get("dynamics") or RSSM
         is_rssm = isinstance(dynamics, type) and issubclass(dynamics, RSSM) and given.get("model") in (None, "rssm")
         if given.get("decoder") or not is_rssm:
-            return values | {"carry": False}  # so that the user's parts are what predicts every key
-        if not given.get("carry", True) or not carried_keys(observations):
-            return values | (FOR_LOGS if recorded and not observations.images else {})
+            values |= {"carry": False}  # so that the user's parts are what predicts every key
+        carried = carried_keys(observations) if given.get("carry", values["carry"]) else []
         if recorded:
-            return values | FOR_LOGS
-        is_continuous = not any(discrete for discrete, _ in actions.components) and not observations.images
+            return values | (FOR_LOGS if carried or not observations.images else {})
+        if observations.images or not is_rssm:
+            return values
+        is_exact = len(carried) == len(observations.keys)
+        values |= FOR_VECTORS | (FOR_CARRIED if is_exact and "size" not in given else {})
+        # Among a few choices, REINFORCE in long dreams learns sooner, if the state is carried and so they are exact.
+        has_slopes = not all(discrete for discrete, _ in actions.components)
         is_ours = given.get("reward_gain", True) and not any(map(given.get, ("actor", "critic", "tries")))
-        if is_continuous and is_ours and given.get("action_critic", True):
-            return values | FOR_CONTROL
+        if is_ours and given.get("action_critic", has_slopes or not carried or bool(given.get("real_share"))):
+            return values | FOR_VALUES | (FOR_SLOPES if has_slopes else {})
         return values
 
     def _make_scale(self, key: ImageKey | VectorKey) -> Scale:
@@ -104,8 +117,8 @@ class Quick(Carrying, ValuingActions, Remembering, InTaskUnits, Standardising, D
         return self.carrying(dynamics)
 
     def rates(self) -> dict[str, Rate]:
-        actor, share = {name for name, _ in self.actor.named_parameters("actor")}, self.settings.actor_lr_share
-        return {name: rate._replace(share=share) if name in actor else rate for name, rate in super().rates().items()}
+        rates, share = super().rates(), self.settings.actor_lr_share
+        return rates | {name: rate._replace(share=share) for name, rate in rates.items() if name.startswith("actor.")}
 
 
 class Balanced(nn.Sequential):

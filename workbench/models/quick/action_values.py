@@ -1,40 +1,65 @@
-"""With `action_critic`, the critic values continuous actions, and the actor follows its slope.
+"""With `action_critic`, the critic values actions, and the actor learns from it which are better.
 
 REINFORCE needs thousands of imagined steps to tell which way a torque should go, and a slope tells it from one state.
-Such a critic can also learn from real steps, whoever chose their actions.
+Nor does it learn of a choice that the actor has given up. Such a critic values every choice, and can learn from real
+steps too, whoever took them.
 """
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from workbench.models import parts
-from workbench.models.base import Losses, Rate
+from workbench.models.base import Losses
 from workbench.models.dreamer import DreamerV3
 from workbench.models.dreamer.returns import lambda_return
-from workbench.models.nn.distributions import Huber, sample_normal
+from workbench.models.nn.distributions import Categorical, Joint, TanhNormal, sample_normal, uniform_policy
 from workbench.models.nn.heads import Actor
 from workbench.models.nn.layers import Output, keep_magnitude, mlp
 from workbench.models.quick.settings import QuickSettings
-from workbench.models.quick.units import CENTRE_RATE
+from workbench.models.quick.units import CENTRE_RATE, LEAST_SPREAD
 from workbench.models.sequences import Batch, State, clipped, each
 
 TARGET_NOISE = 0.3  # the share of the actor's deviation with which a state is valued
 SATURATION_COST = 0.01  # of the square of the actor's mean before tanh, where the slope would vanish
 UNIT_RATE, OF_RETURNS, OF_REWARDS = 0.02, 0.2, 5.0  # the critic's unit follows the larger of these times their spreads
-CRITIC_SHARE = 0.5  # of the learning rate
+ADVANTAGE_RATE = 0.3  # multiplies their outputs. They are smaller than values, and would drown in the optimiser's noise
+
+
+class ActionValue:
+    def __init__(self, base: Tensor, advantages: Tensor, action: Tensor) -> None:
+        """The `advantages` are like an action, and hold what each discrete choice adds."""
+        self.value, self.advantages = base + (advantages * action).sum(-1), advantages
+
+    def mean(self) -> Tensor:
+        return self.value
+
+    def loss(self, target: Tensor) -> Tensor:
+        """Squared, since any gentler loss would make light of a rare ending."""
+        return (self.value - target).square() / 2
 
 
 class ActionCritic(nn.Module):
-    def __init__(self, width: int, units: int, layers: int, actions: int) -> None:
+    """It reads an action's continuous parts, and has an output for each discrete choice. Those may be chances."""
+
+    is_discrete: Tensor
+    centring: Tensor  # takes each discrete part's mean off its advantages, and leaves none for other parts
+
+    def __init__(self, width: int, units: int, layers: int, components: Sequence[tuple[bool, int]]) -> None:
         super().__init__()
-        self.mlp: Any = mlp(width + actions, units, layers)
-        self.out = Output(units, 1, scale=0)
+        is_discrete = torch.tensor([discrete for discrete, size in components for _ in range(size)])
+        self.register_buffer("is_discrete", is_discrete, persistent=False)
+        blocks = [discrete * (torch.eye(size) - 1 / size) for discrete, size in components]
+        self.register_buffer("centring", torch.block_diag(*blocks), persistent=False)
+        self.mlp: Any = mlp(width + len(is_discrete), units, layers)
+        self.out = Output(units, 1 + len(is_discrete), scale=0)
         keep_magnitude(self.mlp[0], 0.5)
 
-    def forward(self, features: Tensor, action: Tensor) -> Huber:
-        return Huber(self.out(self.mlp(torch.cat([features, action], -1))).float().squeeze(-1))
+    def forward(self, features: Tensor, action: Tensor) -> ActionValue:
+        outputs = self.out(self.mlp(torch.cat([features, action * ~self.is_discrete], -1))).float()
+        return ActionValue(outputs[..., 0], ADVANTAGE_RATE * outputs[..., 1:] @ self.centring, action)
 
 
 class WithoutLatents(nn.Module):
@@ -67,20 +92,18 @@ class ValuingActions(DreamerV3):
     value_unit: Tensor  # that the critic's is moving towards
 
     def make_actor(self, own: nn.Module | None) -> Any:
-        s, components = self.settings, self.actions.components
+        s = self.settings
         if not s.action_critic:
             return super().make_actor(own)
-        if not s.reward_gain or {"actor", "critic"} & set(self.own) or any(discrete for discrete, _ in components):
-            raise ValueError(
-                "action_critic needs continuous actions, a reward_gain, and the package's actor and critic."
-            )
-        return self._reading(Actor, s.layers, components, (s.min_std, s.max_std))
+        if not s.reward_gain or {"actor", "critic"} & set(self.own):
+            raise ValueError("action_critic needs a reward_gain, and the package's actor and critic.")
+        return self._reading(Actor, s.layers, self.actions.components, (s.min_std, s.max_std))
 
     def make_critic(self, own: nn.Module | None) -> Any:
         if not self.settings.action_critic:
             return super().make_critic(own)
         self.register_buffer("value_unit", torch.ones(()))
-        return self._reading(ActionCritic, self.settings.layers, self.actions.width)
+        return self._reading(ActionCritic, self.settings.layers, self.actions.components)
 
     def _reading(self, kind: Any, *arguments: Any) -> nn.Module:
         s = self.settings
@@ -90,69 +113,104 @@ class ValuingActions(DreamerV3):
     def predict_value(self, features: Tensor) -> Tensor:
         if not self.settings.action_critic:
             return super().predict_value(features)
-        return self.critic(features, self.actor(features).mode()).mean()
+        return self.critic(features, typical(self.policy(features), 0)).mean()
 
     def actor_critic_losses(self, batch: Batch, states: State, replayed: Tensor) -> Losses:
         s = self.settings
         if not s.action_critic:
             return super().actor_critic_losses(batch, states, replayed)
-        real, usable = replayed.detach(), ~batch.is_last[:, :-1]
-        policy = self.actor(real)
-        mean, deviation = (torch.cat([getattr(x, name) for x in policy.parts], -1) for name in ("mean", "deviation"))
+        real, last = replayed.detach(), slice(-(s.imagine_last or 0), None)
+        policy = self.policy(real, batch.mask)
 
         # The critic learns the λ-returns of real steps, and of the first step of each dream.
         with torch.no_grad():
-            value = self.slow_critic(real, clipped(sample_normal(mean, TARGET_NOISE * deviation))).mean()
-            last = slice(-(s.imagine_last or 0), None)
-            dreamt = self._dream(each(states, lambda x: x[:, last].flatten(0, 1)))
-            taken = real[:, :-1], clipped(batch.action[:, 1:]), self.replayed_returns(real, batch, value)
-            features, actions, returns = (torch.cat([x.flatten(0, 1), y]) for x, y in zip(taken, dreamt, strict=False))
-            shares = (s.real_share, usable), (1 - s.real_share, ~batch.is_terminal[:, last])
-            weight = torch.cat([share * x.flatten() / x.sum().clamp(min=1) for share, x in shares])
+            value = self.slow_critic(real, typical(policy, TARGET_NOISE))
+            real_returns = self.replayed_returns(real, batch, value.mean(), _agreement(policy, batch.action))
+            tried = self._to_try(policy, real, batch.mask)[:, last].flatten(0, 1)
+            dreamt_returns, rewards, bonus = self._dream(each(states, lambda x: x[:, last].flatten(0, 1)), tried)
+            features = torch.cat([real[:, :-1].flatten(0, 1), real[:, last].flatten(0, 1)])
+            actions = clipped(torch.cat([batch.action[:, 1:].flatten(0, 1), tried]))
+            returns = torch.cat([real_returns.flatten(), dreamt_returns])
+            shares = (s.real_share, ~batch.is_last[:, :-1]), (1 - s.real_share, ~batch.is_terminal[:, last])
+            weight = torch.cat([share * usable.flatten() / usable.sum().clamp(min=1) for share, usable in shares])
         critic = self.critic(features, actions)
 
-        # The actor climbs the slow critic, which takes no gradient. Clipping an action lets the slope through.
-        action = WithGradientSize.apply(
-            sample_normal(mean, deviation), self.loss_scale("policy") / batch.reward.numel()
-        )
-        worth = self.slow_critic(real, action + (clipped(action) - action).detach()).prediction.mean()
-        saturation = torch.cat([part.before_tanh for part in policy.parts], -1).square().sum(-1)
-        entropy = policy.entropy()
-
-        terms = {
-            "policy": SATURATION_COST * saturation - s.entropy * entropy - worth,
-            "value": (weight * critic.loss(returns)).sum(),
-        }
+        actor_loss = self._slope_loss(policy, real) + self._choice_loss(policy, value.prediction.advantages)
+        terms = {"policy": actor_loss * ~batch.is_terminal, "value": (weight * critic.loss(returns)).sum()}
         metrics = {
-            "entropy": entropy.detach().mean(),
-            "imagined_return": dreamt[2].mean(),
+            "entropy": policy.entropy().detach().mean(),
+            "imagined_return": dreamt_returns.mean(),
             "return_scale": self.critic.unit.clone(),
         }
         if self.extra_reward is not None:
-            metrics["extra_reward"] = dreamt[3].mean()
-        spread = (OF_RETURNS * returns.std()).maximum(OF_REWARDS * dreamt[4].std())
+            metrics["extra_reward"] = bonus.mean()
+        mean = (weight * returns).sum()
+        spread = (OF_RETURNS * (weight * (returns - mean).square()).sum().sqrt()).maximum(OF_REWARDS * rewards.std())
         statistics = {
             "critic.centre": self.critic.centre + CENTRE_RATE * (weight * (returns - critic.mean().detach())).sum(),
-            "value_unit": spread.maximum(self.reward.unit * (abs(s.reward_scale) or 1)),
+            "value_unit": spread.maximum(self._reward_unit()),
         }
         return Losses(terms, states, metrics, statistics)
 
-    def _dream(self, starts: State) -> tuple[Tensor, ...]:
-        """The first features and actions of a dream from each, and their returns. Also its extra and whole rewards."""
-        s = self.settings
-        features, actions = self.imagine_sequence(starts, s.horizon)
-        bonus = parts.extra_reward(self, features[:-1], actions)
+    def _to_try(self, policy: Joint, features: Tensor, mask: Tensor | None) -> Tensor:
+        """A dream's first action. Its discrete parts are any that are legal, so that none is forgotten."""
+        anything = self.masked(uniform_policy(self.actions.components, features), features, mask, None)
+        pairs = zip(anything.parts, policy.parts, strict=True)
+        return Joint([any_ if isinstance(part, Categorical) else part for any_, part in pairs]).sample()
+
+    def _dream(self, state: State, first: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The returns of the `first` actions, if the actor goes on. Also the dreams' whole and extra rewards."""
+        s, seen, taken, valued = self.settings, [self.features(state)], [first], []
+        for _ in range(s.horizon):
+            state = self.imagine(dict(state), clipped(taken[-1]))
+            seen.append(self.features(state))
+            policy = self.policy(seen[-1])
+            taken.append(policy.sample())
+            valued.append(typical(policy, TARGET_NOISE))
+        features = torch.stack(seen)
+        bonus = parts.extra_reward(self, features[:-1], torch.stack(taken[:-1]))
         reward = s.reward_scale * self.predict_reward(features[1:]) + bonus
-        calm = [sample_normal(x.mean, TARGET_NOISE * x.deviation) for x in self.actor(features[1:]).parts]
-        value = self.slow_critic(features[1:], clipped(torch.cat(calm, -1))).mean()
-        returns = lambda_return(
-            reward, self.predict_discount(features[1:]), value, torch.full_like(value, s.return_lambda)
+        value, discount = (
+            self.slow_critic(features[1:], torch.stack(valued)).mean(),
+            self.predict_discount(features[1:]),
         )
-        return features[0], clipped(actions[0]), returns[0], bonus, reward
+        return lambda_return(reward, discount, value, torch.full_like(value, s.return_lambda))[0], reward, bonus
+
+    def _slope_loss(self, policy: Joint, features: Tensor) -> Any:
+        """Continuous parts climb the slow critic, which takes no gradient. Clipping lets the slope through."""
+        if not (normals := [part for part in policy.parts if isinstance(part, TanhNormal)]):
+            return 0
+        action = WithGradientSize.apply(policy.sample(), self.loss_scale("policy") / features[..., 0].numel())
+        action = (action + (clipped(action) - action).detach()).where(~self._critic.is_discrete, 0)
+        costs = [
+            SATURATION_COST * x.before_tanh.square().sum(-1) - self.settings.entropy * x.entropy() for x in normals
+        ]
+        chances = typical(policy, 0).detach() * self._critic.is_discrete if len(normals) < len(policy.parts) else 0
+        return sum(costs) - self.slow_critic(features, action + chances).prediction.mean()
+
+    def _choice_loss(self, policy: Joint, advantages: Tensor) -> Any:
+        """Discrete parts learn the softmax of their advantages, which is the best policy at that `entropy`."""
+        loss: Any = 0
+        for part, gains in zip(policy.parts, advantages.split([x.width for x in policy.parts], -1), strict=True):
+            if isinstance(part, Categorical):
+                legal = getattr(part, "legal", torch.ones_like(gains, dtype=torch.bool))
+                gains = (gains - (gains * legal).sum(-1, keepdim=True) / legal.sum(-1, keepdim=True)) * legal
+                spread = (gains.square().sum() / legal.sum()).sqrt()
+                spread = spread.maximum(LEAST_SPREAD * self._reward_unit() / self.critic.unit)
+                logits = gains / (spread * max(self.settings.entropy, 1e-6))
+                loss = loss - (logits.where(legal, -torch.inf).softmax(-1) * part.log_probs).sum(-1)
+        return loss
+
+    def _reward_unit(self) -> Tensor:
+        return self.reward.unit * (abs(self.settings.reward_scale) or 1)
+
+    @property
+    def _critic(self) -> ActionCritic:
+        return self.critic.head.head
 
     def after_update(self, applied: Tensor) -> None:
         """Units from random play become too small, so the critic's follows. Its values stay as they are."""
-        if self.settings.action_critic and self.loss_scale("value") and self.critic.head.head.out.weight.requires_grad:
+        if self.settings.action_critic and self.loss_scale("value") and self._critic.out.weight.requires_grad:
             factor = 1 + applied * UNIT_RATE * (self.value_unit / self.critic.unit - 1)
             self.critic.unit.mul_(factor)
             for critic in self.critic, self.slow_critic:
@@ -160,7 +218,23 @@ class ValuingActions(DreamerV3):
                     weight.div_(factor)
         super().after_update(applied)
 
-    def rates(self) -> dict[str, Rate]:
-        rates = super().rates()
-        critic = [name for name in rates if name.startswith("critic.") and self.settings.action_critic]
-        return rates | {name: rates[name]._replace(share=CRITIC_SHARE) for name in critic}
+
+def typical(policy: Joint, noise: float) -> Tensor:
+    """An action to value: the chances of discrete parts, and the others drawn with that share of their deviation."""
+
+    def one(part: Any) -> Tensor:
+        if isinstance(part, Categorical):
+            return part.log_probs.exp()
+        return clipped(sample_normal(part.mean, noise * part.deviation)) if noise else part.mean
+
+    return torch.cat([one(part) for part in policy.parts], -1)
+
+
+def _agreement(policy: Joint, actions: Tensor) -> Tensor:
+    """(B, T − 1): after each of (B, T) `actions`, the chance that the actor makes the next one's discrete choices.
+
+    What follows a choice that it would not make says nothing of its returns (Precup et al., 2000).
+    """
+    pairs = zip(policy.parts, actions.roll(-1, 1).split([x.width for x in policy.parts], -1), strict=True)
+    logs = [part.log_prob(taken) for part, taken in pairs if isinstance(part, Categorical)]
+    return sum(logs, torch.zeros_like(actions[..., 0])).exp()[:, 1:]

@@ -234,13 +234,14 @@ class Carrying(DreamerV3):
         if "windows" not in batch.extra:
             return losses
         changes, (past, ahead) = self.rssm.changes, batch.extra["windows"]
-        errors, units = changes.open_loop(past, ahead)
+        errors, predictions = changes.open_loop(past, ahead)
+        units = torch.stack([prediction.unit for prediction in predictions], 1)
         growth = torch.arange(1, errors.shape[1] + 1, device=errors.device)[:, None].sqrt()
-        real, action, known = ahead[:, 0].split([changes.values, changes.actions, 1], -1)
+        real, _, known = ahead[:, 0].split([changes.values, changes.actions, 1], -1)
         now = past[:, -1, : changes.values]
         change = changes.wrapped(real - now) * known
         terms = {
-            "change/next": (self._huber((changes(past, action).one_step - change) / units[:, 0]) * known).sum(-1),
+            "change/next": (self._huber((predictions[0].one_step - change) / units[:, 0]) * known).sum(-1),
             "change/open_loop": self._huber(errors / (units * growth)).mean(1).sum(-1),
         }
         limits = changes.widened(now, change)

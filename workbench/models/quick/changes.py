@@ -97,15 +97,14 @@ class ChangeModel(nn.Module):
         recent = symlog(torch.cat([values[:, :1], changes[:, : self.changes_read]], 1).flatten(1))
         return torch.cat(for_map, -1), torch.cat([recent, action, actions.flatten(1), is_whole], -1), is_whole
 
-    def open_loop(self, past: Tensor, ahead: Tensor) -> tuple[Tensor, Tensor]:
-        """The errors of the steps `ahead`, given only their actions, and the unit of each. Unknown steps have none."""
-        (real, actions, known), guesses, units = ahead.split([self.values, self.actions, 1], -1), [], []
+    def open_loop(self, past: Tensor, ahead: Tensor) -> tuple[Tensor, list[Prediction]]:
+        """The errors of the steps `ahead`, given only their actions, and their predictions. Unknown ones have none."""
+        (real, actions, known), guesses, predictions = ahead.split([self.values, self.actions, 1], -1), [], []
         for action in actions.unbind(1):
-            change, _, unit = self(past, action)
-            past = advanced(past, values := self.moved(past, change), action)
-            guesses.append(values)
-            units.append(unit)
-        return self.wrapped(torch.stack(guesses, 1) - real) * known, torch.stack(units, 1)
+            predictions.append(self(past, action))
+            guesses.append(self.moved(past, predictions[-1].change))
+            past = advanced(past, guesses[-1], action)
+        return self.wrapped(torch.stack(guesses, 1) - real) * known, predictions
 
     @torch.no_grad()
     def fit(self, past: Tensor, ahead: Tensor) -> None:

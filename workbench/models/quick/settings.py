@@ -24,7 +24,8 @@ class QuickSettings(StandardisingSettings, DreamerSettings):
     basis: Index = setting(0, "With carry, random features that the fitted map may also read.", fixed=True, limit=1024)
     open_loop: Count = setting(2, "With carry, the steps over which changes are trained, unobserved.", limit=1000)
     action_critic: bool = setting(False, "The critic values continuous actions, and gives their slope.", fixed=True)
-    real_share: Share = setting(2 / 3, "With that, the share of real steps in what it learns. At 0, only dreams.")
+    real_share: Share = setting(0.0, "With that, the share of real steps in what it learns. At 0, only dreams.")
+    layer_norm: bool = setting(False, "Layer norms, which a CPU computes faster, in place of RMS norms.", fixed=True)
     image_net: ImageNet = setting("conv", 'The image networks: the paper\'s "conv", "lines" or "dense".', fixed=True)
     actor_lr_share: NonNegative = setting(1.0, "The actor's share of the learning rate.")
 
@@ -49,6 +50,7 @@ PRESET: dict[str, Any] = dict(
     linked_prior=True,
     memory=True,
     carry=True,
+    layer_norm=True,
     gain=50.0,
     balance=True,
     reward_gain=10.0,
@@ -77,13 +79,11 @@ FOR_IMAGES: dict[str, Any] = dict(size="quick_pixels", image_net="lines")
 WIDE, FOR_WIDE = 100, dict(hidden=128, units=128, layers=1)  # past so many numbers in all the vector keys
 # A log is there to be predicted, and does not change as an agent's data does. The last digits come as the rate falls.
 FOR_LOGS: dict[str, Any] = dict(history=32, basis=64, open_loop=16, lr_decay=100)
-FOR_CONTROL: dict[str, Any] = dict(
-    action_critic=True,
-    horizon=3,
-    return_lambda=0.75,
-    entropy=0.06,
-    lr=3e-3,
-    lr_decay=2000,
-    actor_lr_share=0.3,
-    slow_rate=0.1,
-)
+# An agent on vectors. Most of its update is the overhead of steps in a row, so it takes many short sequences.
+FOR_VECTORS: dict[str, Any] = dict(batch_size=48, batch_length=4, imagine_last=2)
+FOR_CARRIED: dict[str, Any] = dict(deter=64, stoch=8)  # where every key is, and the latents hold only surprises
+FOR_VALUES: dict[str, Any] = dict(action_critic=True, real_share=0.4, horizon=2, imagine_last=4, return_lambda=0.9)
+FOR_VALUES |= dict(entropy=0.04, lr=3e-3, lr_decay=1000, actor_lr_share=1.0, slow_rate=0.4)
+# A slope is noisier than a value, so it comes from a slower critic.
+FOR_SLOPES: dict[str, Any] = dict(batch_size=64, batch_length=3, imagine_last=1, train_ratio=16.0, real_share=0.67)
+FOR_SLOPES |= dict(return_lambda=0.75, entropy=0.06, lr_decay=2000, actor_lr_share=0.3, slow_rate=0.1)
