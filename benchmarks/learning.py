@@ -28,7 +28,7 @@ class Task(NamedTuple):
     settings: dict = {}
 
 
-CONTROL = Task(900, seeds=1, games=5, steps=50_000, settings={"env_options": {"action_repeat": 2}})
+CONTROL = Task(300, seeds=1, games=5, steps=50_000, settings={"env_options": {"action_repeat": 2}})
 TASKS = {
     "CartPole-v1": Task(45),
     "Pendulum-v1": Task(60),
@@ -42,6 +42,8 @@ TASKS = {
     "dm_control/ball_in_cup-catch-v0": CONTROL,
     "dm_control/cartpole-balance-v0": CONTROL,
     "dm_control/walker-stand-v0": CONTROL,
+    "dm_control/walker-walk-v0": CONTROL,
+    "dm_control/finger-spin-v0": CONTROL,
     "dm_control/finger-turn_easy-v0": CONTROL,
     "dm_control/pendulum-swingup-v0": CONTROL,
     "simple_spread": Task(120, games=team.GAMES, settings=team.SETTINGS),

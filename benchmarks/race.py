@@ -1,27 +1,24 @@
-"""Seconds and steps until an agent solves CartPole or Pendulum: `quick`, SheepRL, and Stable-Baselines3's PPO and SAC.
+"""Seconds and steps until an agent solves CartPole or Pendulum: `quick`, and Stable-Baselines3's PPO and SAC.
 
-    pip install -e ".[bench,sb3]"
+    pip install -e ".[sb3]"
     python benchmarks/race.py
 
-A task is solved when five training games in a row reach its goal on average. Each clock starts with the first game's
-end, so imports are left out. SheepRL has `quick`'s settings, but nothing like `gain`, `imagine_last`, `muon_lr`,
-`lr_decay` or `actor_lr_share`. Stable-Baselines3 has those of the RL Baselines3 Zoo (MIT licence).
+A task is solved when ten fresh games, with sampled actions, reach its goal on average. They are played whenever the time
+has grown by a tenth, and are not timed. Nor are imports. Stable-Baselines3 has the settings of the RL Baselines3 Zoo
+(MIT licence).
 """
 
 import argparse
 import functools
-import re
-import statistics
-import subprocess
-import sys
-import tempfile
 import time
 
+import gymnasium as gym
+import numpy as np
 import torch
 
 import workbench as wb
 
-GOALS, GAMES = {"CartPole-v1": 475, "Pendulum-v1": -200}, 5
+GOALS, GAMES = {"CartPole-v1": 475, "Pendulum-v1": -200}, 10
 ZOO = {  # the number of environments, and the settings
     ("CartPole-v1", "PPO"): (
         8,
@@ -31,85 +28,60 @@ ZOO = {  # the number of environments, and the settings
     ("Pendulum-v1", "PPO"): (4, dict(n_steps=1024, gamma=0.9, learning_rate=1e-3, use_sde=True, sde_sample_freq=4)),
     ("Pendulum-v1", "SAC"): (1, dict(learning_rate=1e-3)),
 }
+FRESH_SEED = 1000
 ZOO_STEPS = 100_000  # over which PPO's rates fall
 
 
-class Games(list):
-    """(seconds, step, score) of each game, up to the one that solves the task or ends after the `limit`."""
+class Race:
+    """A clock that stands still while the agent is tried."""
 
     def __init__(self, task, limit):
         self.task, self.limit = task, limit
+        self.seconds, self.steps, self.score = 0.0, 0, -np.inf
 
-    def add(self, step, score, seconds=None):
-        if not self.over:
-            self.append((time.perf_counter() if seconds is None else seconds, step, score))
-
-    @property
-    def score(self):
-        return statistics.mean(score for _, _, score in self[-GAMES:])
+    def start(self):
+        self.since = time.perf_counter()
 
     @property
-    def solved(self):
-        return len(self) >= GAMES and self.score >= GOALS[self.task]
+    def due(self):
+        return time.perf_counter() - self.since > max(0.5, self.seconds / 10)
 
-    @property
-    def over(self):
-        return bool(self) and (self.solved or self[-1][0] - self[0][0] > self.limit)
+    def goes_on(self, steps, new_policy):
+        self.seconds, self.steps = self.seconds + time.perf_counter() - self.since, steps
+        scores, best = [], 500 if self.task == "CartPole-v1" else 0
+        with gym.make(self.task) as env:
+            while len(scores) < GAMES and sum(scores) + best * (GAMES - len(scores)) >= GAMES * GOALS[self.task]:
+                policy, (observation, _), over = new_policy(), env.reset(seed=FRESH_SEED + len(scores)), False
+                scores.append(0.0)
+                while not over:
+                    observation, reward, ended, cut_off, _ = env.step(policy(observation))
+                    scores[-1], over = scores[-1] + reward, ended or cut_off
+        self.score = np.mean(scores)
+        self.start()
+        return self.score < GOALS[self.task] and self.seconds < self.limit
 
 
-def workbench(games, seed):
-    with wb.Experiment(games.task, seed=seed, device="cpu") as exp:
-        while not games.over:
-            exp.train(seconds=0.5, progress=False)
-            for row in exp.metrics.dropna(subset="score").iloc[len(games) :].itertuples():
-                games.add(row.step, row.score, row.seconds)
+def workbench(race, seed):
+    with wb.Experiment(race.task, seed=seed, device="cpu") as exp:
+        race.start()
+        while not race.due or race.goes_on(exp.steps, exp.policy):
+            exp.train(seconds=0.25, progress=False, advise=False)
 
 
-def baselines(name, games, seed):
+def baselines(name, race, seed):
     import stable_baselines3 as sb3
     from stable_baselines3.common.env_util import make_vec_env
 
-    def note(variables, _):
-        for info in variables["infos"]:
-            if "episode" in info:
-                games.add(model.num_timesteps, info["episode"]["r"])
-        return not games.over
+    def policy(observation):
+        return model.predict(observation)[0]
 
-    envs, settings = ZOO[games.task, name]
-    model = getattr(sb3, name)("MlpPolicy", make_vec_env(games.task, envs, seed), seed=seed, device="cpu", **settings)
-    model.learn(ZOO_STEPS, note)
+    envs, settings = ZOO[race.task, name]
+    model = getattr(sb3, name)("MlpPolicy", make_vec_env(race.task, envs, seed), seed=seed, device="cpu", **settings)
+    race.start()
+    model.learn(ZOO_STEPS, lambda *_: not race.due or race.goes_on(model.num_timesteps, lambda: policy))
 
 
-def sheeprl(games, seed):
-    with wb.Experiment(games.task, device="cpu") as exp:
-        s = exp.settings
-    model = dict(discrete_size=s.classes, stochastic_size=s.stoch, kl_free_nats=s.free_nats)
-    model |= {"recurrent_model.recurrent_state_size": s.deter, "recurrent_model.hidden_size": s.hidden}
-    model |= {"encoder.mlp_layers": s.layers, "observation_model.mlp_layers": s.layers, "reward_model.bins": s.bins}
-    arguments = f"""exp=dreamer_v3_5 env=gym env.id={games.task} algo.cnn_keys.encoder=[] algo.mlp_keys.encoder=[state]
-        seed={seed} env.num_envs={s.envs} env.sync_env=True env.capture_video=False buffer.size=200000
-        buffer.memmap=False fabric.accelerator=cpu num_threads={torch.get_num_threads()}
-        algo.per_rank_batch_size={s.batch_size} algo.per_rank_sequence_length={s.batch_length}
-        algo.replay_ratio={s.train_ratio / s.batch_size / s.batch_length} algo.dense_units={s.units}
-        algo.learning_starts={s.prefill}
-        algo.gamma={s.discount} algo.lmbda={s.return_lambda} algo.horizon={s.horizon} algo.actor.ent_coef={s.entropy}
-        algo.actor.mlp_layers={s.layers} algo.critic.mlp_layers={s.layers} algo.critic.bins={s.bins}
-        algo.critic.tau={s.slow_rate} algo.optimizer.lr={s.lr} algo.optimizer.warmup={s.warmup}""".split()
-    arguments += [f"algo.world_model.{name}={value}" for name, value in model.items()]
-    command = [sys.executable, "-u", "-c", "from sheeprl.cli import run; run()", *arguments]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process,
-    ):
-        for line in process.stdout:
-            if game := re.search(r"policy_step=(\d+), reward_env_\d+=\[?(-?[\d.]+)", line):
-                games.add(int(game[1]), float(game[2]))
-                if games.over:
-                    break
-        process.kill()
-
-
-PLAYERS = {"quick": workbench, "SheepRL": sheeprl} | {n: functools.partial(baselines, n) for n in ("PPO", "SAC")}
+PLAYERS = {"quick": workbench} | {name: functools.partial(baselines, name) for name in ("PPO", "SAC")}
 
 
 def main():
@@ -119,12 +91,16 @@ def main():
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--limit", type=float, default=600, help="seconds")
     options = parser.parse_args()
+    torch.set_num_threads(1)
     for task in options.tasks:
         for seed in options.seeds:
             for name in (name for name in options.players if name != "SAC" or (task, name) in ZOO):
-                PLAYERS[name](games := Games(task, options.limit), seed)
-                when = f"{games[-1][0] - games[0][0]:.0f} s and {games[-1][1]:,} steps, at {games.score:.0f}"
-                print(f"{task}, seed {seed}, {name}: {'' if games.solved else 'not '}solved after {when}", flush=True)
+                PLAYERS[name](race := Race(task, options.limit), seed)
+                verdict = "solved" if race.score >= GOALS[task] else "not solved"
+                print(
+                    f"{task}, seed {seed}, {name}: {verdict} after {race.seconds:.1f} s, {race.steps:,} steps",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import workbench
 from workbench import panels, views
 from workbench.models.dreamer.settings import PRESETS as PAPERS
 from workbench.models.parts import PARTS
-from workbench.models.quick.settings import FOR_CONTROL, FOR_IMAGES, FOR_LOGS, FOR_WIDE, WIDE
+from workbench.models.quick import settings as quick
 from workbench.models.registry import FIELDS, resolve_settings
 from workbench.settings import UNSAVED, Settings
 
@@ -87,9 +87,15 @@ def summary(docstring):
 def settings():
     presets = {name: resolve_settings(name, {}) for name in ("paper", "quick", "grid", "tiles")}
     fields = {name: type(values).model_fields for name, values in presets.items()}
-    adapted = {f"Vectors of over {WIDE} numbers": FOR_WIDE, "Any image": FOR_IMAGES, "Recordings of vectors": FOR_LOGS}
-
-    adapted["Continuous actions, with carried keys and no image"] = FOR_CONTROL
+    adapted = {
+        f"Vectors of over {quick.WIDE} numbers": quick.FOR_WIDE,
+        "Any image": quick.FOR_IMAGES,
+        "Recordings of vectors": quick.FOR_LOGS,
+        "An environment with no image": quick.FOR_VECTORS,
+        "There, if every key is carried": quick.FOR_CARRIED,
+        "There, with a continuous action, a `real_share`, or no carried key": quick.FOR_VALUES,
+        "And then, with a continuous action": quick.FOR_SLOPES,
+    }
 
     def of(names, known=()):
         """The settings of the first of these presets that are not `known`, with their values in each."""

@@ -1,4 +1,4 @@
-"""The critic of continuous actions."""
+"""The critic of actions."""
 
 import gymnasium as gym
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 import workbench as wb
 from tests.common import nested_pendulum, tiny, trained
 from tests.models.own import ScalarCritic
+from workbench.models.rng import Rng
 
 
 class Aim(gym.Env):
@@ -39,7 +40,7 @@ def test_with_no_real_share_real_rewards_reach_only_the_model():
     def value_loss(real_share, factor):
         exp = trained("Pendulum-v1", real_share=real_share)
         batch = exp.agent.sample(exp.trainer.replay).batch
-        with exp.trainer.rng.active():
+        with Rng(0).active():
             return exp.agent.losses(batch._replace(reward=factor * batch.reward)).terms["value"]
 
     assert value_loss(0, 1) == value_loss(0, 2) and value_loss(0.5, 1) != value_loss(0.5, 2)
@@ -58,9 +59,52 @@ def test_its_values_stay_as_its_unit_follows_the_returns():
     assert agent.critic.unit > 1.9 * unit
 
 
-def test_mixed_actions_and_a_critic_of_ones_own_keep_the_papers_way():
-    assert tiny("Pendulum-v1").settings.action_critic
-    assert not tiny(nested_pendulum).settings.action_critic
-    assert not tiny("Pendulum-v1", critic=ScalarCritic).settings.action_critic
-    with pytest.raises(ValueError, match="needs continuous actions"):
-        tiny("CartPole-v1", action_critic=True)
+@pytest.mark.parametrize(
+    "env, given, expected",
+    [
+        ("Pendulum-v1", {}, True),
+        ("FrozenLake-v1", {}, True),
+        ("CartPole-v1", {}, False),
+        ("CartPole-v1", dict(real_share=0), False),
+        ("CartPole-v1", dict(real_share=0.5), True),
+        ("Pendulum-v1", dict(critic=ScalarCritic), False),
+        (nested_pendulum, {}, False),  # for its picture
+    ],
+)
+def test_where_it_is_the_default(env, given, expected):
+    assert trained(env, 1, **given).settings.action_critic == expected
+
+
+def test_it_is_refused_beside_a_critic_of_ones_own():
+    with pytest.raises(ValueError, match="the package's actor and critic"):
+        tiny("Pendulum-v1", action_critic=True, critic=ScalarCritic)
+    with pytest.raises(ValueError, match="no effect"):
+        tiny("Pendulum-v1", real_share=0.5, critic=ScalarCritic)
+
+
+class AimAndSide(Aim):
+    """Mixed actions: the number, and its sign."""
+
+    action_space = gym.spaces.Tuple([Aim.action_space, gym.spaces.Discrete(2)])
+
+    def step(self, action):
+        seen, reward, *rest = super().step(action[0])
+        return seen, reward - (action[1] != (self.shown[0] > 0)), *rest
+
+
+@pytest.mark.slow
+def test_it_learns_mixed_actions():
+    exp = wb.Experiment(AimAndSide, size="mini", prefill=512, device="cpu")
+    exp.train(updates=150, progress=False)
+    assert exp.evaluate(40, greedy=True).mean() > -0.3  # the best fixed action gets −0.85
+
+
+@pytest.mark.slow
+def test_the_actor_comes_back_to_a_choice_that_it_had_given_up():
+    def make():
+        return gym.make("FrozenLake-v1", desc=["HSG"], is_slippery=False)
+
+    exp = wb.Experiment(make, size="mini", prefill=512, device="cpu")
+    exp.agent.actor.head.heads[0].logits.bias.data[2] = -15  # to the right, where the goal is
+    exp.train(updates=150, progress=False)
+    assert exp.evaluate(20).mean() > 0.9

@@ -206,12 +206,12 @@ class Soft(RSSM):
         (dict(dynamics=broken(features=torch.squeeze)), r"features.*\(1, width\), not \(17,\)"),
         (dict(dynamics=InPlace), "imagine changes 'time' in place"),
         (dict(dynamics=Soft), "'stoch' does not survive to_replay"),
-        (dict(actor=nn.Linear), r"actor must return a torch.distributions.*\(8, 2\).*not .*Tensor"),
+        (dict(actor=nn.Linear), r"actor must return a torch.distributions.*\(6, 2\).*not .*Tensor"),
         (dict(actor=lambda width, _: ALL_PARTS["actor"](width, 3)), r"actor.*2\)\)\], not .*3\)\)\]"),
         (dict(critic=lambda width: nn.Linear(width, 1)), "critic needs the method loss"),
-        (dict(critic=broken(ScalarCritic, forward=lambda x: x[..., None])), r"critic.*\(3, 2, 4\), not \(3, 2, 4, 1\)"),
-        (dict(critic=broken(ScalarCritic, loss=torch.mean)), r"critic.loss.*\(3, 2, 4\), not \(\)"),
-        (dict(extra_reward=broken(Bonus, forward=torch.sum)), r"extra_reward.*\(3, 2, 4\), not \(\)"),
+        (dict(critic=broken(ScalarCritic, forward=lambda x: x[..., None])), r"critic.*\(3, 2, 3\), not \(3, 2, 3, 1\)"),
+        (dict(critic=broken(ScalarCritic, loss=torch.mean)), r"critic.loss.*\(3, 2, 3\), not \(\)"),
+        (dict(extra_reward=broken(Bonus, forward=torch.sum)), r"extra_reward.*\(3, 2, 3\), not \(\)"),
     ],
 )
 def test_a_part_that_breaks_its_contract_is_refused_when_it_is_made(parts, message):

@@ -8,7 +8,6 @@ from gymnasium import spaces
 import workbench as wb
 from tests.common import tiny
 from workbench.models.quick.settings import PRESET
-from workbench.settings import WIDTHS
 from workbench.studies.grid import plan
 
 
@@ -23,20 +22,14 @@ def seeing(space):
         (spaces.Discrete(500), {}, (128, 16)),
         (spaces.Discrete(500), dict(size="nano"), (16, 4)),
         (spaces.Discrete(500), dict(stoch=4), (128, 4)),
-        (spaces.Box(0, 1, (100,)), {}, (64, 16)),
+        (spaces.Box(0, 1, (100,)), {}, (64, 8)),
         (spaces.Box(0, 1, (10, 10, 4), np.bool_), {}, (128, 16)),
         (spaces.Dict(a=spaces.Discrete(16), b=spaces.Box(0, 255, (16, 16, 3), np.uint8)), {}, (128, 32)),
     ],
 )
-def test_only_the_networks_of_quick_follow_the_spaces(space, given, widths):
-    def recipe(exp):
-        return exp.settings.model_dump(exclude={"size", "image_net", *WIDTHS})
-
-    with (
-        wb.Experiment(seeing(space), device="cpu", **given) as exp,
-        wb.Experiment("CartPole-v1", device="cpu") as other,
-    ):
-        assert (exp.settings.units, exp.settings.stoch) == widths and recipe(exp) == recipe(other)
+def test_the_widths_of_quick_follow_the_spaces(space, given, widths):
+    with wb.Experiment(seeing(space), device="cpu", **given) as exp:
+        assert (exp.settings.units, exp.settings.stoch) == widths
 
 
 def test_the_same_call_and_a_sweep_find_a_run_whose_settings_came_from_its_spaces(tmp_path):

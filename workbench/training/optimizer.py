@@ -70,7 +70,7 @@ class Optimizer:
 
     def _muon_steps(self, clipped: Named, good: Tensor) -> dict[str, Tensor]:
         """Matrices of one shape go through it together."""
-        to_mean, steps = good * (1 - BETA_MEAN), {}
+        to_mean, steps = good * (1 - BETA_MEAN), dict[str, Tensor]()
         by_shape: dict[torch.Size, dict[str, Tensor]] = {}
         for name, gradient in clipped.items():
             nesterov = as_matrices(gradient.lerp_(self.means[name].lerp_(gradient, to_mean), BETA_MEAN))

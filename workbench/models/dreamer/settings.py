@@ -47,6 +47,8 @@ class DreamerSettings(Settings):
             raise ValueError(f"deter must be a multiple of the core's {BLOCKS} blocks, not {self.deter}.")
         if self.bins < 3 or self.bins % 2 == 0:
             raise ValueError(f"bins must be odd and at least 3, so that the middle bin is zero, not {self.bins}.")
+        if self.replays_values and self.imagine_last == 1:
+            raise ValueError("repval_loss compares each step with the next. Raise imagine_last to 2 or more.")
         if self.min_std > self.max_std:
             raise ValueError(f"min_std={self.min_std} is above max_std={self.max_std}. Lower it, or raise that.")
         return self

@@ -80,7 +80,7 @@ WIDE, FOR_WIDE = 100, dict(hidden=128, units=128, layers=1)  # past so many numb
 # A log is there to be predicted, and does not change as an agent's data does. The last digits come as the rate falls.
 FOR_LOGS: dict[str, Any] = dict(history=32, basis=64, open_loop=16, lr_decay=100)
 # An agent on vectors. Most of its update is the overhead of steps in a row, so it takes many short sequences.
-FOR_VECTORS: dict[str, Any] = dict(batch_size=48, batch_length=4, imagine_last=2)
+FOR_VECTORS: dict[str, Any] = dict(batch_size=48, batch_length=4, imagine_last=3)
 FOR_CARRIED: dict[str, Any] = dict(deter=64, stoch=8)  # where every key is, and the latents hold only surprises
 FOR_VALUES: dict[str, Any] = dict(action_critic=True, real_share=0.4, horizon=2, imagine_last=4, return_lambda=0.9)
 FOR_VALUES |= dict(entropy=0.04, lr=3e-3, lr_decay=1000, actor_lr_share=1.0, slow_rate=0.4)
