@@ -3,9 +3,9 @@
     pip install -e ".[sb3]"
     python benchmarks/race.py
 
-A task is solved when ten fresh games, with sampled actions, reach its goal on average. They are played whenever the time
-has grown by a tenth, and are not timed. Nor are imports. Stable-Baselines3 has the settings of the RL Baselines3 Zoo
-(MIT licence).
+A task is solved when ten fresh games, with sampled actions, reach its goal on average. They are played whenever the
+time has grown by a tenth, and are not timed. Nor are imports. Stable-Baselines3 has the settings of the RL Baselines3
+Zoo (MIT licence).
 """
 
 import argparse

@@ -83,7 +83,7 @@ FOR_LOGS: dict[str, Any] = dict(history=32, basis=64, open_loop=16, lr_decay=100
 FOR_VECTORS: dict[str, Any] = dict(batch_size=48, batch_length=4, imagine_last=3)
 FOR_CARRIED: dict[str, Any] = dict(deter=64, stoch=8)  # where every key is, and the latents hold only surprises
 FOR_VALUES: dict[str, Any] = dict(action_critic=True, real_share=0.4, horizon=2, imagine_last=4, return_lambda=0.9)
-FOR_VALUES |= dict(entropy=0.04, lr=3e-3, lr_decay=1000, actor_lr_share=1.0, slow_rate=0.4)
+FOR_VALUES |= dict(lr=3e-3, actor_lr_share=1.0, slow_rate=0.4)
 # A slope is noisier than a value, so it comes from a slower critic.
 FOR_SLOPES: dict[str, Any] = dict(batch_size=64, batch_length=3, imagine_last=1, train_ratio=16.0, real_share=0.67)
 FOR_SLOPES |= dict(return_lambda=0.75, entropy=0.06, lr_decay=2000, actor_lr_share=0.3, slow_rate=0.1)
