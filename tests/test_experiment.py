@@ -38,7 +38,7 @@ def test_train_goes_on_by_the_amount_given(capsys, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_world_model_learns():
-    exp = tiny("Pendulum-v1", size="micro", batch_size=16, prefill=600, train_ratio=32)
+    exp = tiny("Pendulum-v1", size="micro", batch_size=16, prefill=600, train_ratio=32, carry=False)
     episode = exp.record(policy="random")
 
     def error():

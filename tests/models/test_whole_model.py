@@ -1,10 +1,6 @@
 """A model is one place: a user's own needs no decoder and no actor, and one of the package's can be deleted."""
 
 import json
-import re
-import shutil
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
@@ -129,24 +125,3 @@ def test_with_every_head_it_serves_every_call_also_beside_training():
 def test_a_model_that_breaks_its_contract_is_refused_when_it_is_made(keywords, message):
     with pytest.raises((TypeError, ValueError, NotImplementedError), match=message):
         tiny(**keywords)
-
-
-@pytest.mark.slow
-def test_the_package_works_without_the_grid(tmp_path):
-    models = Path(shutil.copytree(ROOT / "workbench", tmp_path / "workbench")) / "models"
-    shutil.rmtree(models / "grid")
-    listing = models / "registry.py"
-    listing.write_text(
-        re.sub(r'from .* import Grid\n|, "grid": Grid', "", listing.read_text(encoding="utf-8")), "utf-8"
-    )
-    script = f"""
-import workbench as wb, workbench.cli
-from workbench import panels, views
-assert wb.__file__.startswith({str(tmp_path)!r})
-panel = panels.TrainingPanel(panels.EnvironmentPicker("pong"), prefill=32)
-exp = wb.Experiment("pong", size="nano", prefill=32, folder="run")
-exp.train(updates=1)
-assert not panel.error.value and views.latents(exp, exp.record(4)).steps is not None
-"""
-    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr

@@ -106,7 +106,7 @@ def test_a_failing_run_is_reported_in_its_row_and_the_rest_finish(swept):
 def test_a_killed_worker_resumes_from_its_checkpoint_to_the_same_weights(swept, request):
     result, notes, *_ = swept
     replayed = (notes / "steps").stat().st_size - 2 * STEPS
-    assert 0 < replayed <= 8  # only the game under way; starting again would repeat all 30
+    assert 0 < replayed <= 22  # the first game, the best and the one under way; starting again would repeat all 30
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)
     with tiny(unwatched, seed=3) as undisturbed, wb.Experiment.load(result.table["folder"][2], unwatched) as loaded:

@@ -21,7 +21,7 @@ def test_a_setting_past_its_limit_is_named(name):
         (dict(deter=8_000_000), "deter=8,000,000.*"),
         (dict(stoch=10**7), "stoch=10,000,000.*"),
         (dict(units=10**6, layers=2), "units=1,000,000.*"),
-        (dict(batch_size=10**5, horizon=500, imagine_last=None), "batch_size=100000, batch_length=6, horizon=500"),
+        (dict(batch_size=10**5, horizon=500, imagine_last=None), "batch_size=100000, batch_length=4, horizon=500"),
     ],
 )
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """States and batches, and the loops that take a model through time."""
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -98,7 +99,8 @@ class Recurrent(nn.Module):
         return self._anchor.device
 
     def first_state(self, rows: int) -> State:
-        with self.device:  # so that a plain torch.zeros is made there
+        """A user's plain `torch.zeros` is made on the device. A compiler cannot follow that, and needs only a copy."""
+        with contextlib.nullcontext() if torch.compiler.is_compiling() else self.device:
             return each(self.initial(rows), lambda value: value.to(self.device))
 
     def reset(self, state: State, action: Tensor, is_first: Tensor) -> tuple[State, Tensor]:
