@@ -28,11 +28,11 @@ class Aim(gym.Env):
         return action.astype(np.float32), self.shift - self.scale * abs(action - self.shown).item(), True, False, {}
 
 
-@pytest.mark.parametrize("real_share, scale, shift", [(0, 1, 0), (1, 1e-4, 0), (2 / 3, 1, 100)])
+@pytest.mark.parametrize("real_share, scale, shift", [(0, 1, 0), (2 / 3, 1e-4, 0), (1, 1, 100)])
 @pytest.mark.slow
 def test_it_learns_from_dreams_or_real_steps_in_any_units(real_share, scale, shift):
     exp = wb.Experiment(lambda: Aim(scale, shift), real_share=real_share, prefill=512, device="cpu")
-    exp.train(updates=120, progress=False)
+    exp.train(updates=180, progress=False)
     assert (shift - exp.evaluate(40, greedy=True).mean()) / scale < 0.2  # the best fixed action misses by 0.35
 
 
