@@ -38,50 +38,31 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, weights: Named, gradients: Named, rates: Mapping[str, Rate], good: Tensor) -> None:
-        """Unless `good`, which stays on the device, nothing changes. One call takes many weights, as most are small."""
+        """Unless `good`, which stays on the device, nothing changes."""
         settings, lr = self.settings, good * self.lr()
         muon = settings.muon_lr / settings.lr if settings.muon_lr and settings.lr else 0
         shrinks = (CLIP * norms(weights.values()).clamp(min=SMALLEST_NORM) / norms(gradients.values())).clamp(max=1)
-        clipped = dict(zip(weights, torch._foreach_mul(list(gradients.values()), shrinks.unbind()), strict=True))
-        for name, weight in weights.items():
-            clipped[name].nan_to_num_()
+        to_square, to_mean = good * (1 - BETA_SQUARE), good * (1 - BETA_MEAN)
+        square_bias, mean_bias = ((1 - beta ** (self.count.double() + 1)).float() for beta in (BETA_SQUARE, BETA_MEAN))
+        stride, epsilon = lr / mean_bias, torch.full_like(lr, EPSILON)
+        by_shape: dict[torch.Size, dict[str, Tensor]] = {}  # Muon takes the matrices of one shape together
+        for (name, weight), shrink in zip(weights.items(), shrinks, strict=True):
             if name not in self.means or self.means[name].shape != weight.shape:
                 self.means[name], self.squares[name] = torch.zeros_like(weight), torch.zeros_like(weight)
-
-        matrices = {name: clipped.pop(name) for name in weights if muon and rates[name].muon_share}
-        for name, step in self._muon_steps(matrices, good).items():
-            rate, weight = rates[name], weights[name]
-            weight.addcmul_(step.add_(weight, alpha=rate.decay), lr, value=-muon * rate.muon_share * rate.share)
-        if clipped:
-            steps = self._laprop_steps(clipped, good)
-            strides = [lr / self._bias(BETA_MEAN)] * len(steps)
-            torch._foreach_addcmul_([weights[x] for x in clipped], steps, strides, [-rates[x].share for x in clipped])
-        self.count += good
-
-    def _laprop_steps(self, clipped: Named, good: Tensor) -> list[Tensor]:
-        gradients, means, squares = ([named[x] for x in clipped] for named in (clipped, self.means, self.squares))
-        torch._foreach_lerp_(squares, torch._foreach_mul(gradients, gradients), [good * (1 - BETA_SQUARE)] * len(means))
-        deviations = torch._foreach_div(squares, self._bias(BETA_SQUARE))
-        torch._foreach_sqrt_(deviations)
-        torch._foreach_add_(deviations, good.new_full((), EPSILON, dtype=torch.float32), alpha=1)
-        torch._foreach_div_(gradients, deviations)
-        torch._foreach_lerp_(means, gradients, [good * (1 - BETA_MEAN)] * len(means))
-        return means
-
-    def _muon_steps(self, clipped: Named, good: Tensor) -> dict[str, Tensor]:
-        """Matrices of one shape go through it together."""
-        to_mean, steps = good * (1 - BETA_MEAN), dict[str, Tensor]()
-        by_shape: dict[torch.Size, dict[str, Tensor]] = {}
-        for name, gradient in clipped.items():
-            nesterov = as_matrices(gradient.lerp_(self.means[name].lerp_(gradient, to_mean), BETA_MEAN))
-            by_shape.setdefault(nesterov.shape, {})[name] = nesterov
+            gradient, rate = (gradients[name] * shrink).nan_to_num_(), rates[name]
+            if muon and rate.muon_share:
+                nesterov = as_matrices(gradient.lerp_(self.means[name].lerp_(gradient, to_mean), BETA_MEAN))
+                by_shape.setdefault(nesterov.shape, {})[name] = nesterov
+                continue
+            square = self.squares[name].lerp_(gradient * gradient, to_square)
+            mean = self.means[name].lerp_(gradient.div_((square / square_bias).sqrt_().add_(epsilon)), to_mean)
+            weight.addcmul_(mean, stride, value=-rate.share)
         for group in by_shape.values():
-            together = orthogonal(torch.cat(list(group.values()))).chunk(len(group))
-            steps |= {name: x.reshape(clipped[name].shape) for name, x in zip(group, together, strict=True)}
-        return steps
-
-    def _bias(self, beta: float) -> Tensor:
-        return (1 - beta ** (self.count.double() + 1)).float()
+            for name, step in zip(group, orthogonal(torch.cat(list(group.values()))).chunk(len(group)), strict=True):
+                weight, rate = weights[name], rates[name]
+                step = step.reshape(weight.shape).add_(weight, alpha=rate.decay)
+                weight.addcmul_(step, lr, value=-muon * rate.muon_share * rate.share)
+        self.count += good
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"count": self.count} | prefixed("mean", self.means) | prefixed("square", self.squares)
