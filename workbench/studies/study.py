@@ -102,8 +102,8 @@ def compare(
         FileNotFoundError: If `runs` holds no saved run.
     """
     check_names("x", [x], _COLUMN_OF, {"time": "seconds", "wall time": "seconds"})
-    if published is not None and (x, metric) != ("steps", "score"):
-        raise ValueError("A published file holds scores by frames, so it needs x='steps' and metric='score'.")
+    if published is not None and (x != "steps" or metric not in ("score", "eval/score")):
+        raise ValueError("A published file holds scores by frames, so it needs x='steps' and a score as metric.")
     tasks = None if published is None else read_published(published)
     notes: list[str] = []
     found = read_runs(runs, notes)
