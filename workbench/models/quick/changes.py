@@ -18,7 +18,8 @@ ORDERS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)  # the numbers of past steps among
 NETWORK_CHANGES = 4  # the most past changes that the network reads. More would only let it overfit
 RIDGE, ROWS_PER_WEIGHT = 1e-8, 5
 ORDER_COST, BASIS_COST = 0.02, 0.3  # the fall in log error that twice the order must bring, and that the basis must
-LEAST_MISS = 0.005  # as a share of the usual change
+FIRST_SHARE = 0.25  # of that error, for the first step ahead
+LEAST_MISS = 0.003  # as a share of the usual change
 TRIED_STEPS = 400  # from which each order is tried
 OUTLIER = 100  # usual changes, from which a step is left out of the fit
 ROUNDING = 1e-5  # of a standardised value
@@ -133,7 +134,8 @@ class ChangeModel(nn.Module):
         for order, with_basis in choices:
             self._solve(order, with_basis, every, *(x[fitted] for x in steps))
             errors = (self.open_loop(past[tried], ahead[tried])[0] / self.usual).clamp(-OUTLIER, OUTLIER)
-            log_error = (errors.square().mean(0) + 1e-8).log().mean(0) / 2
+            log_errors = (errors.square().mean(0) + 1e-8).log() / 2
+            log_error = log_errors.mean(0).lerp(log_errors[0], FIRST_SHARE)
             costs.append(log_error + ORDER_COST * order.bit_length() + BASIS_COST * with_basis)
         best = torch.stack(costs or [torch.zeros(self.values)]).argmin(0)
         for number in best.unique().tolist():  # the highest order comes last, and stays
