@@ -181,12 +181,12 @@ class ValuingActions(DreamerV3):
         if not (normals := [part for part in policy.parts if isinstance(part, TanhNormal)]):
             return 0
         action = WithGradientSize.apply(policy.sample(), self.loss_scale("policy") / features[..., 0].numel())
-        action = (action + (clipped(action) - action).detach()).where(~self._critic.is_discrete, 0)
+        action = action + (clipped(action) - action).detach()
+        action = typical(policy, 0).detach().where(self._critic.is_discrete, action)
         costs = [
             SATURATION_COST * x.before_tanh.square().sum(-1) - self.settings.entropy * x.entropy() for x in normals
         ]
-        chances = typical(policy, 0).detach() * self._critic.is_discrete if len(normals) < len(policy.parts) else 0
-        return sum(costs) - self.slow_critic(features, action + chances).prediction.mean()
+        return sum(costs) - self.slow_critic(features, action).prediction.mean()
 
     def _choice_loss(self, policy: Joint, advantages: Tensor) -> Any:
         """Discrete parts learn the softmax of their advantages, which is the best policy at that `entropy`."""

@@ -86,7 +86,7 @@ class CarryingRSSM(RSSM):
         past, values = state["past"], unsquashed(tokens[:, -self.changes.values :].detach())
         with torch.no_grad():
             _, change, unit = self.changes(past, action)
-            miss = symlog(self.changes.wrapped(values - past[:, -1, : values.shape[1]] - change) / unit)
+            miss = symlog(self.changes.wrapped(values - self.changes.latest(past) - change) / unit)
             miss = miss * past[:, -1, -1:]  # an episode's first step has none
         state, losses = super().observe(self._latent(state), action, self._with_miss(tokens, miss))
         return state | {"past": advanced(past, values, action), "miss": miss}, losses
@@ -103,13 +103,13 @@ class CarryingRSSM(RSSM):
             return self.miss(torch.cat([state["deter"], state["stoch"]], -1)).clamp(-20, 20)
 
     def features(self, state: State) -> Tensor:
-        return torch.cat([super().features(state), squashed(state["past"][:, -1, : self.changes.values])], -1)
+        return torch.cat([super().features(state), squashed(self.changes.latest(state["past"]))], -1)
 
     def latents(self, state: State, tokens: Tensor) -> tuple[Tensor, Tensor]:
         return super().latents(state, self._with_miss(tokens, state["miss"]))
 
     def _latent(self, state: State) -> State:
-        read = self.read_values(squashed(state["past"][:, -1, : self.changes.values]))
+        read = self.read_values(squashed(self.changes.latest(state["past"])))
         return {name: x for name, x in state.items() if name not in ("past", "miss")} | {"stoch": state["stoch"] + read}
 
     def _with_miss(self, tokens: Tensor, miss: Tensor) -> Tensor:
@@ -238,7 +238,7 @@ class Carrying(DreamerV3):
         units = torch.stack([prediction.unit for prediction in predictions], 1)
         growth = torch.arange(1, errors.shape[1] + 1, device=errors.device)[:, None].sqrt()
         real, _, known = ahead[:, 0].split([changes.values, changes.actions, 1], -1)
-        now = past[:, -1, : changes.values]
+        now = changes.latest(past)
         change = changes.wrapped(real - now) * known
         terms = {
             "change/next": (self._huber((predictions[0].one_step - change) / units[:, 0]) * known).sum(-1),

@@ -76,10 +76,14 @@ class ChangeModel(nn.Module):
             change, one_step = (fitted + unit * x for x in self.network(for_network).chunk(2, -1))
         return Prediction(change, one_step, unit)
 
+    def latest(self, past: Tensor) -> Tensor:
+        """The values of its newest step."""
+        return past[:, -1, : self.values]
+
     def moved(self, past: Tensor, change: Tensor) -> Tensor:
         """The values after a `change`, within what is possible. So an unstable map cannot overflow."""
         limit = HEADROOM * self.largest
-        values = past[:, -1, : self.values] + change.clamp(-limit, limit)
+        values = self.latest(past) + change.clamp(-limit, limit)
         return (self.middle + self.wrapped(values - self.middle)).clamp(*self.bounds)
 
     def wrapped(self, difference: Tensor) -> Tensor:
@@ -118,7 +122,7 @@ class ChangeModel(nn.Module):
         learnt = before * self.network(self._inputs(past, action, self.order)[1])[:, : self.values]
         self._measure(past, following)
         self._rescale_network(before)
-        change = self.wrapped(following - past[:, -1, : self.values]) / self.usual
+        change = self.wrapped(following - self.latest(past)) / self.usual
         inputs = self._inputs(past, action, torch.tensor(self.lags))[0]
         usable = torch.cat([inputs, change], 1).abs().amax(1) < OUTLIER
         history = past[..., -1].sum(1) * (usable | (usable.sum() < len(usable) / 2))
@@ -168,7 +172,7 @@ class ChangeModel(nn.Module):
 
     def _measure(self, past: Tensor, following: Tensor) -> None:
         """Which values wrap, which rest at an end of their range, and how much each changes."""
-        now, low, high = past[:, -1, : self.values], following.amin(0), following.amax(0)
+        now, low, high = self.latest(past), following.amin(0), following.amax(0)
         change, earlier = following - now, (now - past[:, -2, : self.values]) * past[:, -2, -1:]
         # A value wraps if it passes through its range, and leaps back across it only after moving on towards the end.
         leaps = change.abs() > 0.75 * (high - low)

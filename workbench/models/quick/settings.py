@@ -23,7 +23,7 @@ class QuickSettings(StandardisingSettings, DreamerSettings):
     )
     basis: Index = setting(0, "With carry, random features that the fitted map may also read.", fixed=True, limit=1024)
     open_loop: Count = setting(2, "With carry, the steps over which changes are trained, unobserved.", limit=1000)
-    action_critic: bool = setting(False, "The critic values continuous actions, and gives their slope.", fixed=True)
+    action_critic: bool = setting(False, "The critic values actions, and the actor learns from that.", fixed=True)
     real_share: Share = setting(0.0, "With that, the share of real steps in what it learns. At 0, only dreams.")
     layer_norm: bool = setting(False, "Layer norms, which a CPU computes faster, in place of RMS norms.", fixed=True)
     image_net: ImageNet = setting("conv", 'The image networks: the paper\'s "conv", "lines" or "dense".', fixed=True)
