@@ -108,3 +108,12 @@ def test_the_actor_comes_back_to_a_choice_that_it_had_given_up():
     exp.agent.actor.head.heads[0].logits.bias.data[2] = -15  # to the right, where the goal is
     exp.train(updates=150, progress=False)
     assert exp.evaluate(20).mean() > 0.9
+
+
+@pytest.mark.parametrize("env", ["Pendulum-v1", "FrozenLake-v1"])
+def test_only_training_plays_with_the_actors_whole_spread(env):
+    agent = trained(env).agent
+    features = torch.randn(50, agent.width, generator=torch.Generator().manual_seed(0))
+    (exploring,), (playing,) = agent.exploring(features, None).parts, agent.choices(features).parts
+    assert torch.equal(exploring.entropy(), agent.policy(features).entropy())
+    assert torch.equal(playing.mode(), exploring.mode()) and (playing.entropy() < exploring.entropy()).all()

@@ -194,7 +194,11 @@ class Model(Recurrent):
     ) -> tuple[State, Tensor]:
         """The state after one observation, and the next action."""
         state, _ = self.step(state, action.to(self.device), self.encoder(packed), is_first.to(self.device))
-        return state, self.choices(self.features(state), mask).sample()
+        return state, self.exploring(self.features(state), mask).sample()
+
+    def exploring(self, features: Tensor, mask: Tensor | None) -> Joint:
+        """The choices with which training plays."""
+        return self.choices(features, mask)
 
     def choices(self, features: Tensor, mask: Tensor | None = None) -> Joint:
         """A model with no actor acts at random."""

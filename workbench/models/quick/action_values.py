@@ -22,7 +22,7 @@ from workbench.models.quick.settings import QuickSettings
 from workbench.models.quick.units import CENTRE_RATE, LEAST_SPREAD
 from workbench.models.sequences import Batch, State, clipped, each
 
-TARGET_NOISE = 0.3  # the share of the actor's deviation with which a state is valued
+STEADY = 0.3  # the share of the actor's spread with which a state is valued, and with which it plays outside training
 SATURATION_COST = 0.01  # of the square of the actor's mean before tanh, where the slope would vanish
 UNIT_RATE, OF_RETURNS, OF_REWARDS = 0.02, 0.2, 5.0  # the critic's unit follows the larger of these times their spreads
 ADVANTAGE_RATE = 0.3  # multiplies their outputs. They are smaller than values, and would drown in the optimiser's noise
@@ -110,6 +110,15 @@ class ValuingActions(DreamerV3):
         end = s.features if len(self.carried) == len(self.observations.keys) else s.deter
         return WithoutLatents(kind(self.width - (end - s.deter), 2 * s.units, *arguments), s.deter, end)
 
+    def choices(self, features: Tensor, mask: Tensor | None = None) -> Joint:
+        """The actor's spread is there to explore. The critic has not reckoned with it, so other play has less."""
+        if not self.settings.action_critic:
+            return super().choices(features, mask)
+        return self.masked(Joint([narrowed(part) for part in self.actor(features).parts]), features, mask, None)
+
+    def exploring(self, features: Tensor, mask: Tensor | None) -> Joint:
+        return super().choices(features, mask)
+
     def predict_value(self, features: Tensor) -> Tensor:
         if not self.settings.action_critic:
             return super().predict_value(features)
@@ -124,9 +133,10 @@ class ValuingActions(DreamerV3):
 
         # The critic learns the λ-returns of real steps, and of the first step of each dream.
         with torch.no_grad():
-            value = self.slow_critic(real, typical(policy, TARGET_NOISE))
+            value = self.slow_critic(real, typical(policy, STEADY))
             real_returns = self.replayed_returns(real, batch, value.mean(), _agreement(policy, batch.action))
-            tried = self._to_try(policy, real, batch.mask)[:, last].flatten(0, 1)
+            anything = self.masked(uniform_policy(self.actions.components, real), real, batch.mask, None)
+            tried = anything.sample()[:, last].flatten(0, 1)  # a dream's first action, so that none is forgotten
             dreamt_returns, rewards, bonus = self._dream(each(states, lambda x: x[:, last].flatten(0, 1)), tried)
             features = torch.cat([real[:, :-1].flatten(0, 1), real[:, last].flatten(0, 1)])
             actions = clipped(torch.cat([batch.action[:, 1:].flatten(0, 1), tried]))
@@ -152,37 +162,28 @@ class ValuingActions(DreamerV3):
         }
         return Losses(terms, states, metrics, statistics)
 
-    def _to_try(self, policy: Joint, features: Tensor, mask: Tensor | None) -> Tensor:
-        """A dream's first action. Its discrete parts are any that are legal, so that none is forgotten."""
-        anything = self.masked(uniform_policy(self.actions.components, features), features, mask, None)
-        pairs = zip(anything.parts, policy.parts, strict=True)
-        return Joint([any_ if isinstance(part, Categorical) else part for any_, part in pairs]).sample()
-
-    def _dream(self, state: State, first: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The returns of the `first` actions, if the actor goes on. Also the dreams' whole and extra rewards."""
-        s, seen, taken, valued = self.settings, [self.features(state)], [first], []
-        for _ in range(s.horizon):
-            state = self.imagine(dict(state), clipped(taken[-1]))
+    def _dream(self, state: State, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The returns of a first `action`, if the actor goes on. Also the dreams' whole and extra rewards."""
+        s, seen, taken, valued = self.settings, [self.features(state)], [], []
+        for step in range(s.horizon):
+            taken.append(action)
+            state = self.imagine(dict(state), clipped(action))
             seen.append(self.features(state))
-            policy = self.policy(seen[-1])
-            taken.append(policy.sample())
-            valued.append(typical(policy, TARGET_NOISE))
+            valued.append(typical(policy := self.policy(seen[-1]), STEADY))
+            action = policy.sample() if step + 1 < s.horizon else action
         features = torch.stack(seen)
-        bonus = parts.extra_reward(self, features[:-1], torch.stack(taken[:-1]))
+        bonus = parts.extra_reward(self, features[:-1], torch.stack(taken))
         reward = s.reward_scale * self.predict_reward(features[1:]) + bonus
-        value, discount = (
-            self.slow_critic(features[1:], torch.stack(valued)).mean(),
-            self.predict_discount(features[1:]),
-        )
+        value = self.slow_critic(features[1:], torch.stack(valued)).mean()
+        discount = self.predict_discount(features[1:])
         return lambda_return(reward, discount, value, torch.full_like(value, s.return_lambda))[0], reward, bonus
 
     def _slope_loss(self, policy: Joint, features: Tensor) -> Any:
-        """Continuous parts climb the slow critic, which takes no gradient. Clipping lets the slope through."""
+        """Continuous parts climb the slow critic, which takes no gradient."""
         if not (normals := [part for part in policy.parts if isinstance(part, TanhNormal)]):
             return 0
         action = WithGradientSize.apply(policy.sample(), self.loss_scale("policy") / features[..., 0].numel())
-        action = action + (clipped(action) - action).detach()
-        action = typical(policy, 0).detach().where(self._critic.is_discrete, action)
+        action = typical(policy, 0).detach().where(self._critic.is_discrete, clipped(action))
         costs = [
             SATURATION_COST * x.before_tanh.square().sum(-1) - self.settings.entropy * x.entropy() for x in normals
         ]
@@ -217,6 +218,12 @@ class ValuingActions(DreamerV3):
                 for weight in critic.head.head.out.parameters():
                     weight.div_(factor)
         super().after_update(applied)
+
+
+def narrowed(part: Any) -> Any:
+    if isinstance(part, Categorical):
+        return Categorical(part.log_probs / STEADY)
+    return TanhNormal(part.before_tanh, STEADY * part.deviation)
 
 
 def typical(policy: Joint, noise: float) -> Tensor:

@@ -86,4 +86,4 @@ FOR_VALUES: dict[str, Any] = dict(action_critic=True, real_share=0.4, horizon=2,
 FOR_VALUES |= dict(lr=3e-3, actor_lr_share=1.0, slow_rate=0.4)
 # A slope is noisier than a value, so it comes from a slower critic.
 FOR_SLOPES: dict[str, Any] = dict(batch_size=64, batch_length=3, imagine_last=1, train_ratio=16.0, real_share=0.67)
-FOR_SLOPES |= dict(return_lambda=0.75, entropy=0.06, lr_decay=2000, actor_lr_share=0.3, slow_rate=0.1)
+FOR_SLOPES |= dict(return_lambda=0.75, entropy=0.2, lr_decay=2000, actor_lr_share=0.3, slow_rate=0.1)
