@@ -13,7 +13,7 @@ import workbench as wb
 from tests.common import TINY, tiny
 from workbench import views
 from workbench.analysis.arx import fit_arx
-from workbench.analysis.measures import coverage
+from workbench.analysis.measures import coverage, objects
 from workbench.using.controls import Controls
 from workbench.views.card import Card
 
@@ -130,6 +130,15 @@ def test_a_model_that_knows_the_ball_keeps_its_small_things():
     exp = wb.Experiment.load(Path(__file__).parents[2] / "notebooks" / "models" / "pong", replay=False, device="cpu")
     found = values(wb.report(exp, exp.record(50, policy="random"), horizons=[1], games=0)).value
     assert found["model", "small_things", 1] > 0.7 and found["model", "error", 1] < found["last", "error", 1] / 2
+
+
+def test_objects_are_counted_wherever_a_dream_has_them():
+    real = np.zeros((5, 12, 12, 3), np.uint8)
+    for step in range(5):
+        real[step, 2, 2 * step] = real[step, 8:10, 2 * step : 2 * step + 2] = 255
+    moved, lost, doubled = real[:, ::-1], real * (np.arange(12) < 5)[:, None, None], real | np.roll(real, 3, 1) // 2
+    counts = [objects([real], {0: [dream]}, 3).tolist() for dream in (moved, lost, doubled)]
+    assert counts == [[0, 0, 2], [1, 0, 2], [0, 3, 2]]  # the copy of the square wraps around, in two parts
 
 
 def test_exports_keep_names_as_text(tmp_path):

@@ -48,16 +48,32 @@ def small_things(real: Sequence[np.ndarray], drawn: Mapping[int, Sequence[np.nda
     """
     counts = np.zeros((2, length))
     for key, video in enumerate(real):
-        background = np.median(video[_first_counted(video) :], 0).astype(np.float32)
-        marked = [np.abs(frame - background).max(-1) > VISIBLE for frame in video]
+        background = _background(video)
+        marked = [_marked(frame, background) for frame in video]
         for step in range(max(_first_counted(video), 2), len(video)):
-            blobs = cv2.connectedComponents(marked[step].astype(np.uint8))[1]
+            blobs = cv2.connectedComponents(marked[step].astype(np.uint8))[1].astype(int)
             sizes, old = np.bincount(blobs.ravel()), np.bincount(blobs.ravel(), marked[step - 2].ravel())
             for at in (blobs == blob for blob in np.flatnonzero((sizes <= MAX_PIXELS) & (old == 0)) if blob):
                 truth = video[step][at] - background[at]
                 for first in (first for first in drawn if first <= step < first + length):
                     ours = drawn[first][key][step - first][at] - background[at]
                     counts[:, step - first] += (ours * truth).sum() >= np.square(truth).sum() / 2, 1
+    return counts
+
+
+def objects(real: Sequence[np.ndarray], drawn: Mapping[int, Sequence[np.ndarray]], ahead: int) -> np.ndarray:
+    """The objects that the same videos have lost and invented so many steps `ahead`, and the real ones.
+
+    An object is a connected patch that is not background. Only their numbers are compared, since a long dream may
+    rightly have them elsewhere.
+    """
+    counts = np.zeros(3)
+    for key, video in enumerate(real):
+        background = _background(video)
+        for first in (first for first in drawn if first + ahead < len(video)):
+            frames = video[first + ahead], drawn[first][key][ahead]
+            true, ours = (cv2.connectedComponents(_marked(x, background).astype(np.uint8))[0] - 1 for x in frames)
+            counts += max(true - ours, 0), max(ours - true, 0), true
     return counts
 
 
@@ -68,3 +84,11 @@ def share(counts: np.ndarray) -> np.ndarray:
 
 def _first_counted(video: np.ndarray) -> int:
     return SETTLING_STEPS if len(video) > 2 * SETTLING_STEPS else 0
+
+
+def _background(video: np.ndarray) -> np.ndarray:
+    return np.median(video[_first_counted(video) :], 0).astype(np.float32)
+
+
+def _marked(frame: np.ndarray, background: np.ndarray) -> np.ndarray:
+    return np.abs(frame - background).max(-1) > VISIBLE

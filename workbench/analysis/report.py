@@ -91,9 +91,12 @@ class Measurement:
             futures, videos = _futures(model, piece, seen, plans, seed)
             error = self._errors(name, piece, list(map(open_loop.means, futures)))
             found = {"coverage": measures.coverage(piece.real, piece.starts, futures)}
-            found["small_things"] = measures.small_things(
-                open_loop.frames(model, piece.episode.observations), videos, len(error)
-            )
+            real = open_loop.frames(model, piece.episode.observations)
+            found["small_things"] = measures.small_things(real, videos, len(error))
+            for horizon in self.horizons:
+                lost, invented, true = measures.objects(real, videos, horizon)
+                for fate, count in ("kept", true - lost), ("invented", invented):
+                    self.tally.add(name, f"objects_{fate}", horizon, piece.number, count, true)
             if actions_vary:
                 others, _ = _futures(model, piece, seen, pool[random.integers(len(pool), size=plans.shape[:2])], seed)
                 shuffled = self._errors(None, piece, list(map(open_loop.means, others)))

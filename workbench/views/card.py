@@ -23,6 +23,8 @@ MEANINGS = {
     "rmse": "The root of that squared error, for one key in its own units.",
     "coverage": "How often the truth lies within nine sampled futures. 0.8 is right; less is overconfident.",
     "small_things": "The share of small, moving things that a dream has in their place.",
+    "objects_kept": "The share of the real objects that a dream still has, wherever they are. The rest are lost.",
+    "objects_invented": "The objects that a dream has too many, over the real ones.",
     "action_gain": "The share of the error under shuffled actions that the true ones remove. 0 ignores the actions.",
     "reward_rmse": "The error of each reward, foreseen a step ahead.",
     "ending_ratio": "Endings foreseen over real ones. 1 is right.",
