@@ -16,7 +16,7 @@ from workbench import views
 from workbench.models.observations import ImageKey, Packed
 from workbench.models.sequences import each
 from workbench.models.tiles.dictionary import Dictionary
-from workbench.models.tiles.losses import WINDOW, past_of
+from workbench.models.tiles.pasts import WINDOW, dreamt_past, past_of
 from workbench.models.tiles.replaying import prioritised
 from workbench.models.tiles.world import draw_entry
 from workbench.training.graphs import HostWatch
@@ -72,24 +72,25 @@ def test_replay_holds_tiles_and_training_reads_the_past_that_a_look_has():
         tiles = torch.from_numpy(replay.arrays["obs/observation"][:1, :61]).float()
         actions, first = torch.from_numpy(replay.arrays["action"][:1, :61]), torch.arange(61)[None] == 0
         states, _ = model.observe_sequence(model.first_state(1), actions, tiles, first)
-    for name, past in past_of(drawn.batch.observation["observation"][:, :-1], drawn.batch).items():
+    for name, past in past_of(drawn.batch.observation["observation"], drawn.batch).items():
         assert torch.equal(past, states[name][0, drawn.slots[1][:, 0] - 1]), name
 
 
-def test_priorities_are_undone_by_the_weights():
+def test_half_of_the_frames_are_drawn_by_priority_which_the_weights_undo():
     replay = trained(updates=30).trainer.replay
     held = replay.slots(replay.oldest, replay.added)
     replay.arrays["state/surprise"][held] = 0.1 + 2 * replay.arrays["is_terminal"][held]
-    drawn = prioritised(replay, 20_000, 2)
-    ends, true = drawn.batch.is_terminal[:, -1].float(), replay.latest("is_terminal").mean()
-    assert ends.mean() > 0.7 and (ends * drawn.batch.weight[:, 0]).mean() == pytest.approx(true, rel=0.1)
+    batch, true = prioritised(replay, 40_000, 2).batch, replay.latest("is_terminal").mean()
+    (stressed, plain), weights = batch.is_terminal[:, -1].float().chunk(2), batch.weight[:, 0].chunk(2)
+    assert stressed.mean() > 0.7 and (stressed * weights[0]).mean() == pytest.approx(true, rel=0.1)
+    assert plain.mean() == pytest.approx(true, rel=0.1) and (weights[1] == 1).all()
 
 
 @pytest.mark.parametrize("chance, expected", [(0.1, 0), (0.4, 0.4), (0.9, 1)])
 def test_a_thing_with_many_looks_is_erased_no_more_often_than_is_predicted(chance, expected):
     logits = torch.tensor([chance] + [(1 - chance) / 50] * 50).log().expand(2000, -1)
     luck = torch.rand(2000, 2, generator=torch.Generator().manual_seed(0))
-    drawn = draw_entry(logits, torch.zeros(2000, dtype=torch.int64), luck)
+    drawn = draw_entry(logits, torch.zeros(2000, dtype=torch.int64), luck, 0.25)
     assert (drawn == 0).float().mean() == pytest.approx(expected, abs=0.03)
 
 
@@ -113,6 +114,47 @@ def test_a_coin_sends_the_whole_ball_one_way_about_half_of_the_time():
     real = exp.record(policy="random")
     rows = np.array([exp.imagine(real, 0, actions=[1], seed=seed).observations[1, 1, :, 0] for seed in range(200)])
     assert np.mean((rows == 255).sum(1) == 1) > 0.95 and 0.35 < np.mean(rows[:, 1] == 255) < 0.65
+
+
+class Spark(gym.Env):
+    """In a dark frame, a spark comes with a chance of 0.2, in one of two far corners. It lasts for a step."""
+
+    observation_space, action_space = spaces.Box(0, 255, (8, 8, 1), np.uint8), spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.dark, self.time = 0, 0
+        return np.zeros((8, 8, 1), np.uint8), {}
+
+    def step(self, action):
+        frame, self.dark, self.time = np.zeros((8, 8, 1), np.uint8), self.dark + 1, self.time + 1
+        if self.dark > 3 and self.np_random.random() < 0.2:
+            frame[(corner := self.np_random.choice([0, 7])), corner], self.dark = 255, 0
+        return frame, 0.0, False, self.time == 100, {}
+
+
+@pytest.mark.slow
+def test_a_rare_event_is_dreamt_at_its_true_chance_and_in_one_place():
+    exp = trained(Spark, 700, loss_scales={"agent": 0}, **LEARNS | dict(prefill=4000))
+    games = [exp.record(100, seed, "random") for seed in range(12)]
+    dreams = [exp.imagine(game, 0, actions=game.actions, seed=seed) for seed, game in enumerate(games)]
+    sparks = np.array([(dream.observations == 255).sum((1, 2, 3)) for dream in dreams])
+    due = (np.lib.stride_tricks.sliding_window_view(sparks[:, :-1], 3, 1) == 0).all(-1)
+    assert 0.7 < (sparks[:, 3:][due] > 0).mean() / 0.2 < 1.4
+    assert (sparks > 1).sum() <= 0.03 * (sparks > 0).sum()
+
+
+def test_a_dreamt_past_has_mistakes_only_near_changes():
+    exp = trained(updates=1, tile=1)
+    model, batch = exp.agent, prioritised(exp.trainer.replay, 200, WINDOW).batch
+    tiles = batch.observation["observation"]
+    true, dreamt = past_of(tiles, batch), dreamt_past(model.world, model.encoder, model.scene, batch, 200)
+    wrong = dreamt["tiles"] != true["tiles"]
+    assert wrong.any((0, 2)).all() and torch.equal(dreamt["actions"], true["actions"])
+    assert not (wrong & batch.is_first[:, -4:-1, None]).any()
+    assert not (wrong[:, 0] & ~model.world.near_change(past_of(tiles, batch, -4)["ages"])).any()
+    changed = (dreamt["tiles"][:, -1] != dreamt["tiles"][:, -2]) | batch.is_first[:, -2, None]
+    assert torch.equal(dreamt["ages"] == 0, changed)
 
 
 @pytest.mark.filterwarnings("error")

@@ -14,7 +14,8 @@ from workbench.models.observations import Observations, Packed
 from workbench.models.sequences import Batch, State, Terms
 from workbench.models.tiles.agent import Player, agent_losses, notice
 from workbench.models.tiles.dictionary import Dictionary
-from workbench.models.tiles.losses import LOSSES, WINDOW, world_losses
+from workbench.models.tiles.losses import LOSSES, world_losses
+from workbench.models.tiles.pasts import WINDOW
 from workbench.models.tiles.replaying import Codec, prioritised
 from workbench.models.tiles.scene import Scene
 from workbench.models.tiles.settings import PRESET, SIZES, LapseSettings, TileSettings
@@ -37,7 +38,10 @@ class Tiles(Lapsing):
     presets, sizes = {"tiles": PRESET}, SIZES
     loss_scales = {"world": 1.0}  # at 0, only the agent is computed
     task_statistics = ("scene.reward_sums", "scene.reward_counts")
-    action_weights = ("world.act", "average.act", "player.act", "player.head", "slow.act", "slow.head")
+    action_weights = (
+        *("world.act", "world.steer", "average.act", "average.steer"),
+        *("player.act", "player.head", "slow.act", "slow.head"),
+    )
     updates: Tensor
 
     def __init__(self, observations: Observations, actions: Actions, settings: TileSettings, **parts: Any) -> None:
@@ -58,6 +62,14 @@ class Tiles(Lapsing):
         if self.has("policy"):
             self.player = Player(self.encoder, actions.components, settings)
             self.slow = copy.deepcopy(self.player).requires_grad_(False)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *arguments: Any, **keywords: Any) -> Any:
+        """Format 3 has other tensors. With the newer maps at zero, such a run dreams as it did."""
+        newer = {name: x for name, x in self.state_dict().items() if name.endswith((".far_place", ".stressed"))}
+        newer |= {name: 0 * x for name, x in self.state_dict().items() if ".far." in name or ".steer." in name}
+        newer["scene.moves"] = torch.ones_like(self.scene.moves)
+        saved = {name: x for name, x in state_dict.items() if name != "scene.similar"}
+        return super().load_state_dict(newer | saved, *arguments, **keywords)
 
     @classmethod
     def suits(cls, observations: Observations) -> bool:
@@ -86,10 +98,8 @@ class Tiles(Lapsing):
         return advanced(state, action, tokens.long()) | {name: x * real for name, x in outcome.items()}, {}
 
     def imagine(self, state: State, action: Tensor) -> State:
-        unknown = state["tiles"] < 0
-        return self.average.dream(
-            self.encoder, self.scene, state | {"tiles": self.scene.usual.where(unknown, state["tiles"])}, action
-        )
+        known = state | {"tiles": self.scene.usual.where(state["tiles"] < 0, state["tiles"])}
+        return self.average.dream(self.encoder, self.scene, known, action, self.settings)
 
     def features(self, state: State) -> Tensor:
         outcome = torch.stack([state["reward"], state["ending"]], 1)
@@ -128,6 +138,7 @@ class Tiles(Lapsing):
     def for_browser(self, first: Tensor) -> tuple[str, dict[str, Any]]:
         """The script that dreams, and what it needs to begin from the `first` tokens of some episodes."""
         data = self.average.for_browser(self.encoder, self.scene) | {"first": first.long()}
+        data |= {"cut": self.settings.cut, "sudden_cut": self.settings.sudden_cut}
         return (Path(__file__).parent / "dream.js").read_text("utf-8"), data
 
     # The agent.

@@ -24,11 +24,14 @@ class Dream {
     const logits = outcome.subarray(1).map((x, i) => (data.possible[i] ? x : -Infinity));
     const reward = data.rewards[this.draw(logits, 0)];
     add(summary, data.sign, Math.sign(reward) + 1);
+    const gains = this.linear("steer", [...this.actions, action].flat()), sudden = new Float32Array(this.depth);
     for (let cell = 0; cell < cells; cell++) {
-      if (!this.isActive(cell)) continue;
-      const hidden = this.hidden(summary, next, cell);
-      if (this.draw([0, this.linear("change", hidden)[0]], data.CUT) && this.size > 1) {
-        next[cell] = this.drawEntry(this.choices(hidden, cell), data.usual[cell]);
+      const near = this.around(cell).some((other) => other < cells && this.ages[other] < data.PAST - 1);
+      if (!(near && data.moves[cell]) && cell && !data.spontaneous[cell] && now[cell] === data.usual[cell]) continue;
+      const hidden = this.hidden(summary, gains, next, sudden, cell), cut = near ? data.cut : data.sudden_cut;
+      if (this.draw([0, this.linear("change", hidden)[0]], cut) && this.size > 1) {
+        next[cell] = this.drawEntry(this.choices(hidden, cell), data.usual[cell], cut);
+        if (!near) add(add(sudden, data.embeddings, next[cell]), data.far_place, cell);
       }
     }
     this.ages = this.ages.map((age, cell) => (next[cell] === now[cell] ? Math.min(age + 1, data.OLDEST) : 0));
@@ -70,15 +73,12 @@ class Dream {
     return this.data.neighbours.subarray(cell * count, (cell + 1) * count);
   }
 
-  isActive(cell) {
-    if (!cell || this.data.spontaneous[cell] || this.tiles.at(-1)[cell] !== this.data.usual[cell]) return true;
-    return this.around(cell).some((other) => other < this.cells && this.ages[other] < this.data.PAST - 1);
-  }
-
-  hidden(summary, next, cell) {
+  // `sudden` is the sum over the cells before it that have changed with nothing going on near them.
+  hidden(summary, gains, next, sudden, cell) {
     const { data, cells, size } = this, around = Array.from(this.around(cell));
     const read = (frame) => around.map((other) => (other < cells ? frame[other] : size));
-    let x = add(this.linear("around", this.embedded(this.tiles.flatMap(read), true)), summary);
+    let x = this.linear("around", this.embedded(this.tiles.flatMap(read), true)).map((one, i) => one * (1 + gains[i]));
+    x = add(add(x, summary), this.linear("far", sudden.map(Math.asinh)));
     x = add(x, this.linear("earlier", this.embedded(read(next).slice(0, around.length >> 1), true)));
     x = add(add(x, data.place, cell), data.age, this.ages[cell]);
     for (let layer = 0; layer < data.layers; layer++) x = this.block(`blocks.${layer}`, x);
@@ -111,15 +111,15 @@ class Dream {
     return add(this.linear(`${name}.down`, x.map((_, i) => (up[i] / (1 + Math.exp(-up[i]))) * up[x.length + i])), x);
   }
 
-  drawEntry(logits, usual) {
+  drawEntry(logits, usual, cut) {
     const others = logits.with(usual, -1e4), top = others.reduce((a, b) => Math.max(a, b));
     const anyOther = top + Math.log(others.reduce((sum, x) => sum + Math.exp(x - top), 0));
-    return this.draw([anyOther, logits[usual]], this.data.CUT) ? usual : this.draw(others, this.data.CUT);
+    return this.draw([anyOther, logits[usual]], cut) ? usual : this.draw(others, cut);
   }
 
   draw(logits, cut) {
     const top = logits.reduce((a, b) => Math.max(a, b));
-    const odds = Array.from(logits, (x) => Math.exp(x - top)).map((x) => (x > Math.max(cut, 1e-20) ? x : 0));
+    const odds = Array.from(logits, (x) => Math.exp(x - top)).map((x) => (x > cut + 1e-20 ? x : 0));
     const point = (1 - this.random()) * odds.reduce((a, b) => a + b);
     let total = 0;
     return odds.findIndex((x) => (total += x) >= point);

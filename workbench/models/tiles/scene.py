@@ -5,7 +5,6 @@ from torch import Tensor, nn
 
 from workbench.models.tiles.dictionary import Dictionary
 
-SIMILAR = 16  # entries that are listed as the closest to each
 OCTAVES, PER_OCTAVE = 16, 4  # rewards are told apart from 2^-16 to 2^16, to within a fifth of their size
 REWARD_CLASSES = 4 * OCTAVES * PER_OCTAVE + 3  # the middle one is no reward
 
@@ -14,7 +13,7 @@ class Scene(nn.Module):
     usual: Tensor  # (cells,): each cell's most frequent tile
     activity: Tensor  # (cells,): the share of frames in which it has another
     spontaneous: Tensor  # (cells,): how often it changes with nothing going on near it
-    similar: Tensor  # (entries, SIMILAR)
+    moves: Tensor  # (cells,): whether it has ever been seen to change. In a dream, nothing enters the others
     mean: Tensor  # of the entries' values at the first update
     deviation: Tensor
     reward_sums: Tensor  # by class
@@ -22,11 +21,11 @@ class Scene(nn.Module):
 
     def __init__(self, dictionary: Dictionary) -> None:
         super().__init__()
-        cells, (entries, values) = dictionary.width, dictionary.entries.shape
+        cells, values = dictionary.width, dictionary.entries.shape[1]
         self.register_buffer("usual", torch.zeros(cells, dtype=torch.int64))
         self.register_buffer("activity", torch.zeros(cells))
         self.register_buffer("spontaneous", torch.zeros(cells))
-        self.register_buffer("similar", torch.zeros(entries, SIMILAR, dtype=torch.int64))
+        self.register_buffer("moves", torch.zeros(cells, dtype=torch.bool))
         self.register_buffer("mean", torch.zeros(values))
         self.register_buffer("deviation", torch.tensor(255.0))
         self.register_buffer("reward_sums", torch.zeros(REWARD_CLASSES, dtype=torch.float64))
@@ -34,13 +33,10 @@ class Scene(nn.Module):
 
     def fit(self, dictionary: Dictionary, tiles: Tensor, first: bool) -> None:
         """To the (frames, cells) `tiles` of a sample of replay."""
-        entries = dictionary.entries[: int(dictionary.size)]
         self.usual.copy_(tiles.cpu().mode(0).values)
         self.activity.copy_((tiles != self.usual).float().mean(0))
-        ranks = torch.arange(1, SIMILAR + 1).clamp(max=len(entries) - 1)
-        closest = torch.cdist(entries, entries).topk(int(ranks[-1]) + 1, largest=False).indices
-        self.similar[: len(entries)] = closest[:, ranks]
         if first:
+            entries = dictionary.entries[: int(dictionary.size)]
             self.mean.copy_(entries.mean(0))
             self.deviation.copy_((entries - self.mean).square().mean().sqrt().clamp(min=1))
 

@@ -10,6 +10,8 @@ from workbench.settings import RandomPlay, Settings, Width, setting
 MOST_LAPSES = 0.6  # the chance of a lapse at a step rises from one environment to the next, up to this
 RANDOM_LAPSES = 0.25  # the share of the lapses that are a random action. The others repeat the last
 
+Cut = Annotated[Share, Field(lt=1)]
+
 
 class LapseSettings(Settings):
     lapse_share: Annotated[Share, Field(lt=1)] = setting(0.0, "The share of envs in which the agent has lapses.")
@@ -29,6 +31,8 @@ class TileSettings(LapseSettings):
     units: Width = setting(None, "The width of the world's network.", fixed=True, limit=4096)
     hidden: Width = setting(None, "The width of the agent's network.", fixed=True, limit=4096)
     layers: Width = setting(None, "The blocks in each of the two.", fixed=True, limit=100)
+    cut: Cut = setting(0.25, "Near a change, a dream leaves out what is under this times as likely as the likeliest.")
+    sudden_cut: Cut = setting(0.25, "Likewise, far from any change. At 0, rare events have their true chances.")
     batch_length: Annotated[Whole, Field(ge=3)] = setting(6, "Steps in each of the agent's sequences.", limit=10_000)
     entropy: Positive = setting(0.03, "The agent's temperature.")
     return_lambda: Share = setting(0.9, "λ, of the agent's traces.")
@@ -40,6 +44,8 @@ SIZES = {"tiles": dict(classes=2048, depth=16, units=128, hidden=96, layers=2)}
 PRESET: dict[str, Any] = dict(
     model="tiles",
     size="tiles",
+    cut=0.1,
+    sudden_cut=0.0,
     envs=32,
     explorer_share=0.125,
     lapse_share=0.375,

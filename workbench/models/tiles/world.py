@@ -20,7 +20,6 @@ OLDEST = 31  # a cell's age is the steps since it changed, up to this
 NOTICED, SUMMARY, KEY = 48, 64, 48  # cells in the summary of a frame; its width; that of the choice of an entry
 SHAPES = 96  # the width in which an entry's pixels are read
 SPONTANEOUS = 1e-4  # the rate of changes out of the blue from which a dream always evaluates a cell
-CUT = 0.25  # a choice that is less likely than this times the likeliest is never dreamt
 NEVER = -1e4  # as a logit
 
 
@@ -62,9 +61,18 @@ class Context(NamedTuple):
 
     embeddings: Tensor  # (entries + 1, width). The last is of a cell outside the frame
     keys: Tensor  # (entries, KEY)
+    unused: Tensor  # (entries,): NEVER for those that the dictionary does not hold yet
     summary: Tensor  # (rows, width)
+    gains: Tensor  # (rows, width), by which the actions scale the first layer
     rewards: Tensor  # (rows, classes) logits
     ending: Tensor  # (rows,) logits
+
+
+class Drawn(NamedTuple):
+    """The next frames, as far as they are known."""
+
+    tiles: Tensor  # (rows, cells)
+    sums: Tensor  # (rows, cells, depth), of the sudden changes before each cell
 
 
 class World(nn.Module):
@@ -90,6 +98,8 @@ class World(nn.Module):
         self.age, self.sign = nn.Parameter(torch.zeros(OLDEST + 1, width)), nn.Parameter(torch.randn(3, width) / 4)
         self.blocks = nn.Sequential(*(Block(width) for _ in range(settings.layers)))
         self.change, self.query = Output(width, 1, 0.1), Output(width, KEY + PAST, 0.3)
+        self.steer, self.far = Output(PAST * actions, width, 0.5), Output(depth, width, 0.5)
+        self.far_place, self.stressed = nn.Parameter(cosines(self.grid, depth)), nn.Parameter(torch.randn(width))
 
     def tables(self, dictionary: Dictionary, scene: Scene, keys: bool = True) -> tuple[Tensor, Tensor]:
         """Each entry's embedding and key: a function of its pixels, plus a free vector."""
@@ -109,21 +119,31 @@ class World(nn.Module):
         things = (self.notice(seen) + F.embedding(ages.gather(1, cells), self.notice_age)).relu()
         weights = (interest.gather(1, cells)[:, None] > 0) / NOTICED**0.5
         pooled = (weights @ (things * F.embedding(cells, self.notice_place)))[:, 0]
-        summary = self.mix(self.gather(pooled) + self.act(torch.cat([state["actions"].flatten(1), action], 1)))
+        actions = torch.cat([state["actions"].flatten(1), action], 1)
+        summary = self.mix(self.gather(pooled) + self.act(actions))
         outcome = self.outcome(normed(summary)).float()
         rewards = outcome[:, 1:].where(scene.reward_counts > 0, NEVER)
-        return Context(embeddings, table, summary, rewards, outcome[:, 0] - 5)
+        unused = NEVER * (torch.arange(len(table), device=ages.device) >= dictionary.size)
+        return Context(embeddings, table, unused, summary, 1 + self.steer(actions), rewards, outcome[:, 0] - 5)
 
     def from_past(self, context: Context, state: State, sign: Tensor, rows: Tensor, cells: Tensor) -> Tensor:
         """The first layer of these `cells` of these `rows`. `sign` is that of each row's reward."""
         x = self.around(self._read(context, state["tiles"], rows, self.neighbours[cells]))
-        x = x + F.embedding(rows, context.summary + F.embedding(sign.long() + 1, self.sign))
+        x = x * F.embedding(rows, context.gains) + F.embedding(
+            rows, context.summary + F.embedding(sign.long() + 1, self.sign)
+        )
         return x + F.embedding(cells, self.place) + F.embedding(state["ages"][rows, cells], self.age)
 
-    def hidden(self, context: Context, past: Tensor, following: Tensor, rows: Tensor, cells: Tensor) -> Tensor:
-        """The last layer. Of the `following` frame, a cell reads only those before it."""
-        earlier = self._read(context, following[:, None], rows, self.neighbours[cells, :EARLIER])
-        return normed(self.blocks(past + self.earlier(earlier)))
+    def hidden(self, context: Context, past: Tensor, drawn: Drawn, rows: Tensor, cells: Tensor) -> Tensor:
+        """The last layer. Of the frame that is being `drawn`, a cell reads only those before it."""
+        near = self._read(context, drawn.tiles[:, None], rows, self.neighbours[cells, :EARLIER])
+        far = F.embedding(rows * drawn.tiles.shape[1] + cells, drawn.sums.flatten(0, 1))
+        return normed(self.blocks(past + self.earlier(near) + self.far(far.asinh())))
+
+    def drawn(self, context: Context, tiles: Tensor, sudden: Tensor) -> Drawn:
+        """`sudden` marks the `tiles` that are new though nothing near had changed, such as a ball that is served."""
+        each = sudden[..., None] * (F.embedding(tiles, context.embeddings) + self.far_place)
+        return Drawn(tiles, F.pad(each[:, :-1].cumsum(1), (0, 0, 1, 0)))
 
     def _read(self, context: Context, frames: Tensor, rows: Tensor, places: Tensor) -> Tensor:
         """The embeddings at some `places` of all `frames`, one channel after the other, which a CPU gathers fastest."""
@@ -132,54 +152,73 @@ class World(nn.Module):
         tiles = frames.take(starts[:, None] + places.T).flatten(0, 1)
         return context.embeddings.T.contiguous().index_select(1, tiles.flatten()).view(-1, len(rows)).T
 
-    def choices(self, context: Context, hidden: Tensor, own: Tensor, usual: Tensor, size: Tensor) -> Tensor:
+    def choices(self, context: Context, hidden: Tensor, own: Tensor, usual: Tensor) -> Tensor:
         """The logits of the entry that a cell changes into. Its `own` earlier tiles and its `usual` one get a bonus."""
         query, bonus = self.query(hidden).split([KEY, PAST], -1)
-        unused = NEVER * (torch.arange(len(context.keys), device=size.device) >= size)
         bonus = F.pad(4 * bonus.float(), (0, 1), value=NEVER)  # the last is for the tile that it has now
         places = torch.cat([usual[:, None], own], 1)
-        return F.linear(query, context.keys, unused).float().scatter_add_(1, places, bonus)
+        return F.linear(query, context.keys, context.unused).float().scatter_add_(1, places, bonus)
 
     def near_change(self, ages: Tensor) -> Tensor:
         """Whether each cell has a cell in reach that has just changed."""
-        recent = (ages < PAST - 1).view(-1, 1, *self.grid).float()
-        return F.conv2d(recent, recent.new_ones(1, 1, 2 * REACH + 1, 2 * REACH + 1), padding=REACH).flatten(1) > 0.5
+        return self.within(ages < PAST - 1, REACH)
 
-    def dream(self, dictionary: Dictionary, scene: Scene, state: State, action: Tensor) -> State:
+    def within(self, marked: Tensor, reach: int) -> Tensor:
+        frames = marked.view(-1, 1, *self.grid).float()
+        return F.conv2d(frames, frames.new_ones(1, 1, 2 * reach + 1, 2 * reach + 1), padding=reach).flatten(1) > 0.5
+
+    def dream(
+        self, dictionary: Dictionary, scene: Scene, state: State, action: Tensor, settings: TileSettings
+    ) -> State:
         """Draw the reward, then each cell given those before it, so that a ball lands in one place.
 
-        All cells are drawn at once, and again with the same uniforms wherever an earlier neighbour has since changed.
+        All cells are drawn at once, and again with the same uniforms wherever what they read has since changed.
         That soon settles on the frame that drawing them one by one would give.
         """
         context, now = self.context(dictionary, scene, state, action), state["tiles"][:, -1]
         reward = scene.rewards[draw(context.rewards, rng.uniform((len(now),), now.device), cut=0)]
-        active = self.near_change(state["ages"]) | (now != scene.usual) | (scene.spontaneous > SPONTANEOUS)
+        near = self.near_change(state["ages"])
+        active = near & scene.moves | (now != scene.usual) | (scene.spontaneous > SPONTANEOUS)
         active[:, 0] = True  # so that there is one
         all_rows, all_cells = active.nonzero(as_tuple=True)
         past = self.from_past(context, state, reward.sign(), all_rows, all_cells)
-        uniforms, following = rng.uniform((len(past), 3), now.device), now.clone()
+        uniforms = rng.uniform((len(past), 3), now.device)
+        drawn = self.drawn(context, now.clone(), torch.zeros_like(near))
         due = torch.arange(len(past) * bool(dictionary.size > 1), device=now.device)
         while len(due):
             rows, cells = all_rows[due], all_cells[due]
-            hidden, tiles = self.hidden(context, past[due], following, rows, cells), now[rows, cells]
-            (at,) = draw(F.pad(self.change(hidden), (1, 0)), uniforms[due, 0], CUT).nonzero(as_tuple=True)
-            own, usual = state["tiles"][rows[at], :, cells[at]], scene.usual[cells[at]]
-            logits = self.choices(context, hidden[at], own, usual, dictionary.size)
-            tiles[at] = draw_entry(logits, usual, uniforms[due[at], 1:])
-            new, stale = tiles != following[rows, cells], F.pad(torch.zeros_like(active), (0, 1))
-            following[rows, cells], stale[rows[new, None], self.neighbours[cells[new], -EARLIER:]] = tiles, True
+            hidden, own = self.hidden(context, past[due], drawn, rows, cells), state["tiles"][rows, :, cells]
+            cuts = torch.where(near[rows, cells], settings.cut, settings.sudden_cut)
+            tiles = self.next_tiles(context, hidden, own, scene.usual[cells], uniforms[due], cuts)
+            new, stale = tiles != drawn.tiles[rows, cells], F.pad(torch.zeros_like(active), (0, 1))
+            drawn.tiles[rows, cells], stale[rows[new, None], self.neighbours[cells[new], -EARLIER:]] = tiles, True
+            if (new & ~near[rows, cells]).any():
+                before, drawn = drawn, self.drawn(context, drawn.tiles, ~near & (drawn.tiles != now))
+                stale[:, :-1] |= (drawn.sums != before.sums).any(-1)
             (due,) = stale[all_rows, all_cells].nonzero(as_tuple=True)
-        return advanced(state, action, following) | {"reward": reward, "ending": context.ending.sigmoid()}
+        return advanced(state, action, drawn.tiles) | {"reward": reward, "ending": context.ending.sigmoid()}
+
+    def next_tiles(
+        self, context: Context, hidden: Tensor, own: Tensor, usual: Tensor, uniforms: Tensor, cuts: Tensor
+    ) -> Tensor:
+        """Of some cells, each of which has its `own` past, three `uniforms` and one of the `cuts`."""
+        changes = draw(F.pad(self.change(hidden).float(), (1, 0)), uniforms[:, 0], cuts[:, None]) > 0
+        # A CUDA graph needs fixed shapes, and a CPU is faster without the cells that stay.
+        tiles, at = own[:, -1].clone(), changes if hidden.is_cpu else slice(None)
+        logits = self.choices(context, hidden[at], own[at], usual[at])
+        tiles[at] = draw_entry(logits, usual[at], uniforms[at, 1:], cuts[at][:, None]).where(changes[at], tiles[at])
+        return tiles
 
     def surprise(self, dictionary: Dictionary, scene: Scene, state: State, action: Tensor, after: State) -> Tensor:
         context, following = self.context(dictionary, scene, state, action), after["tiles"][:, -1]
         rows, cells = torch.ones_like(following).nonzero(as_tuple=True)
         sign = (after["reward"] / scene.reward_unit).round().sign()
-        hidden = self.hidden(context, self.from_past(context, state, sign, rows, cells), following, rows, cells)
         changes = (following != state["tiles"][:, -1]).flatten()
+        drawn = self.drawn(context, following, changes.view_as(following) & ~self.near_change(state["ages"]))
+        hidden = self.hidden(context, self.from_past(context, state, sign, rows, cells), drawn, rows, cells)
         nats = F.binary_cross_entropy_with_logits(self.change(hidden)[:, 0], changes.float(), reduction="none")
         own, usual = state["tiles"][rows, :, cells][changes], scene.usual[cells[changes]]
-        logits = self.choices(context, hidden[changes], own, usual, dictionary.size)
+        logits = self.choices(context, hidden[changes], own, usual)
         nats[changes] += F.cross_entropy(logits, following.flatten()[changes], reduction="none")
         return nats.view_as(following)
 
@@ -188,19 +227,19 @@ class World(nn.Module):
         data: dict[str, Any] = {name: x for name, x in self.named_parameters() if not name.startswith(("embed", "key"))}
         data |= dict(embeddings=torch.cat([embeddings[:size], embeddings[-1:]]), keys=keys[:size])
         data |= dict(entries=dictionary.entries[:size].byte(), usual=scene.usual, rewards=scene.rewards)
-        data |= dict(possible=scene.reward_counts > 0, spontaneous=scene.spontaneous > SPONTANEOUS)
+        data |= dict(possible=scene.reward_counts > 0, moves=scene.moves, spontaneous=scene.spontaneous > SPONTANEOUS)
         data |= dict(neighbours=self.neighbours, layers=len(self.blocks), shape=dictionary.shape)
-        return data | dict(side=dictionary.side, grid=self.grid, PAST=PAST, OLDEST=OLDEST, NOTICED=NOTICED, CUT=CUT)
+        return data | dict(side=dictionary.side, grid=self.grid, PAST=PAST, OLDEST=OLDEST, NOTICED=NOTICED)
 
 
-def draw_entry(logits: Tensor, usual: Tensor, uniforms: Tensor) -> Tensor:
+def draw_entry(logits: Tensor, usual: Tensor, uniforms: Tensor, cut: Tensor | float) -> Tensor:
     """First whether it is the `usual` one. Else the cut would favour that over a thing's many looks, and erase it."""
     others = logits.scatter(1, usual[:, None], NEVER)
     kinds = torch.cat([others.logsumexp(1, keepdim=True), logits.gather(1, usual[:, None])], 1)
-    return usual.where(draw(kinds, uniforms[:, 0], CUT) > 0, draw(others, uniforms[:, 1], CUT))
+    return usual.where(draw(kinds, uniforms[:, 0], cut) > 0, draw(others, uniforms[:, 1], cut))
 
 
-def draw(logits: Tensor, uniforms: Tensor, cut: float) -> Tensor:
+def draw(logits: Tensor, uniforms: Tensor, cut: Tensor | float) -> Tensor:
     odds = (logits - logits.amax(-1, keepdim=True)).clamp(min=-50).exp()
-    total = (odds * (odds > max(cut, 1e-20))).cumsum(-1)
+    total = (odds * (odds > cut + 1e-20)).cumsum(-1)
     return torch.searchsorted(total, (1 - uniforms[:, None]) * total[:, -1:])[:, 0]
