@@ -328,7 +328,7 @@ def test_names_stay_those_that_saved_sweeps_have():
     ]
 
 
-@pytest.mark.parametrize("entropy, reused", [(0.06, True), (0.03, False)])
+@pytest.mark.parametrize("entropy, reused", [(0.2, True), (0.03, False)])
 def test_a_setting_that_leaves_the_grid_takes_the_presets_value(entropy, reused, tmp_path):
     with tiny("Pendulum-v1", folder=tmp_path / "Pendulum-v1" / f"entropy={entropy}" / "seed-0", entropy=entropy) as exp:
         exp.save()
