@@ -57,7 +57,7 @@ def world_losses(world: World, dictionary: Dictionary, scene: Scene, batch: Batc
     context = world.context(dictionary, scene, state, batch.action[:, -1])
     context = context._replace(summary=context.summary + stressed[:, None] * world.stressed)
     past = world.from_past(context, state, reward.sign(), rows, cells)
-    hidden = world.hidden(context, past, world.drawn(context, following, changes & calm), rows, cells)
+    hidden = world.hidden(context, past, world.drawn(context, following, now, ~calm), rows, cells)
     logits, changed = world.change(hidden)[:, 0].float(), changes.take(drawn).float()
     change_loss, plain = (
         counts * F.binary_cross_entropy_with_logits(x, changed, reduction="none")

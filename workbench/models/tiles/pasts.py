@@ -44,7 +44,7 @@ def dreamt_past(world: World, dictionary: Dictionary, scene: Scene, batch: Batch
 
         context = world.context(dictionary, scene, state, action)
         past, own = world.from_past(context, state, reward.sign(), rows, cells), state["tiles"][rows, :, cells]
-        drawn, uniforms = world.drawn(context, real, (real != now) & ~near), rng.uniform((len(rows), 3), now.device)
+        drawn, uniforms = world.drawn(context, real, now, near), rng.uniform((len(rows), 3), now.device)
         for _ in range(PASSES):
             hidden = world.hidden(context, past, drawn, rows, cells)
             new = world.next_tiles(context, hidden, own, scene.usual[cells], uniforms, uniforms.new_zeros(len(rows)))

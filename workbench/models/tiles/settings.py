@@ -10,11 +10,11 @@ from workbench.settings import RandomPlay, Settings, Width, setting
 MOST_LAPSES = 0.6  # the chance of a lapse at a step rises from one environment to the next, up to this
 RANDOM_LAPSES = 0.25  # the share of the lapses that are a random action. The others repeat the last
 
-Cut = Annotated[Share, Field(lt=1)]
+BelowOne = Annotated[Share, Field(lt=1)]
 
 
 class LapseSettings(Settings):
-    lapse_share: Annotated[Share, Field(lt=1)] = setting(0.0, "The share of envs in which the agent has lapses.")
+    lapse_share: BelowOne = setting(0.0, "The share of envs in which the agent has lapses.")
 
     def random_play(self, players: int) -> list[RandomPlay]:
         """Lapses show the model what follows a miss. The first environment never has any."""
@@ -31,8 +31,10 @@ class TileSettings(LapseSettings):
     units: Width = setting(None, "The width of the world's network.", fixed=True, limit=4096)
     hidden: Width = setting(None, "The width of the agent's network.", fixed=True, limit=4096)
     layers: Width = setting(None, "The blocks in each of the two.", fixed=True, limit=100)
-    cut: Cut = setting(0.25, "Near a change, a dream leaves out what is under this times as likely as the likeliest.")
-    sudden_cut: Cut = setting(0.25, "Likewise, far from any change. At 0, rare events have their true chances.")
+    cut: BelowOne = setting(
+        0.25, "Near a change, a dream leaves out what is under this times as likely as the likeliest."
+    )
+    sudden_cut: BelowOne = setting(0.25, "Likewise, far from any change. At 0, rare events have their true chances.")
     batch_length: Annotated[Whole, Field(ge=3)] = setting(6, "Steps in each of the agent's sequences.", limit=10_000)
     entropy: Positive = setting(0.03, "The agent's temperature.")
     return_lambda: Share = setting(0.9, "λ, of the agent's traces.")

@@ -140,8 +140,9 @@ class World(nn.Module):
         far = F.embedding(rows * drawn.tiles.shape[1] + cells, drawn.sums.flatten(0, 1))
         return normed(self.blocks(past + self.earlier(near) + self.far(far.asinh())))
 
-    def drawn(self, context: Context, tiles: Tensor, sudden: Tensor) -> Drawn:
-        """`sudden` marks the `tiles` that are new though nothing near had changed, such as a ball that is served."""
+    def drawn(self, context: Context, tiles: Tensor, now: Tensor, near: Tensor) -> Drawn:
+        """A change from `now` is sudden if it is not `near` an earlier one, as when a ball is served."""
+        sudden = (tiles != now) & ~near
         each = sudden[..., None] * (F.embedding(tiles, context.embeddings) + self.far_place)
         return Drawn(tiles, F.pad(each[:, :-1].cumsum(1), (0, 0, 1, 0)))
 
@@ -183,7 +184,7 @@ class World(nn.Module):
         all_rows, all_cells = active.nonzero(as_tuple=True)
         past = self.from_past(context, state, reward.sign(), all_rows, all_cells)
         uniforms = rng.uniform((len(past), 3), now.device)
-        drawn = self.drawn(context, now.clone(), torch.zeros_like(near))
+        drawn = self.drawn(context, now.clone(), now, near)
         due = torch.arange(len(past) * bool(dictionary.size > 1), device=now.device)
         while len(due):
             rows, cells = all_rows[due], all_cells[due]
@@ -193,7 +194,7 @@ class World(nn.Module):
             new, stale = tiles != drawn.tiles[rows, cells], F.pad(torch.zeros_like(active), (0, 1))
             drawn.tiles[rows, cells], stale[rows[new, None], self.neighbours[cells[new], -EARLIER:]] = tiles, True
             if (new & ~near[rows, cells]).any():
-                before, drawn = drawn, self.drawn(context, drawn.tiles, ~near & (drawn.tiles != now))
+                before, drawn = drawn, self.drawn(context, drawn.tiles, now, near)
                 stale[:, :-1] |= (drawn.sums != before.sums).any(-1)
             (due,) = stale[all_rows, all_cells].nonzero(as_tuple=True)
         return advanced(state, action, drawn.tiles) | {"reward": reward, "ending": context.ending.sigmoid()}
@@ -214,7 +215,7 @@ class World(nn.Module):
         rows, cells = torch.ones_like(following).nonzero(as_tuple=True)
         sign = (after["reward"] / scene.reward_unit).round().sign()
         changes = (following != state["tiles"][:, -1]).flatten()
-        drawn = self.drawn(context, following, changes.view_as(following) & ~self.near_change(state["ages"]))
+        drawn = self.drawn(context, following, state["tiles"][:, -1], self.near_change(state["ages"]))
         hidden = self.hidden(context, self.from_past(context, state, sign, rows, cells), drawn, rows, cells)
         nats = F.binary_cross_entropy_with_logits(self.change(hidden)[:, 0], changes.float(), reduction="none")
         own, usual = state["tiles"][rows, :, cells][changes], scene.usual[cells[changes]]
