@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
-from tests.runs.pinned import RUNS, start, what_comes_next
+import workbench as wb
+from tests.runs.pinned import RUNS, SMALL, Walk, start, what_comes_next
 
 PINNED = Path(__file__).parents[1] / "fixtures" / "pinned"
 
@@ -31,3 +33,16 @@ def test_the_next_update_reconstruction_and_dream_stay_the_same(name, tmp_path):
         whole_pixels = key.endswith("/image")
         tolerance = 1 if whole_pixels else 1e-6 + (3e-3 if key.startswith("move/") else 1e-4) * np.abs(values).max()
         np.testing.assert_allclose(found[key], values, rtol=0, atol=tolerance, err_msg=key)
+
+
+def test_a_run_of_tiles_that_starts_from_an_old_one_has_its_world(tmp_path):
+    options, preset, settings, _ = RUNS["tiles"]
+    given = {name: value for name, value in (SMALL | settings).items() if value is not None}
+    old = start("tiles", shutil.copytree(PINNED / "tiles", tmp_path / "old"))
+    new = wb.Experiment(lambda: Walk(**options), preset, init=PINNED / "tiles", **given)
+    for name, value in old.agent.average.state_dict().items():
+        assert torch.equal(new.agent.average.state_dict()[name], value), name
+    assert new.agent.scene.moves.all() and not any(x.any() for x in new.agent.average.steer.parameters())
+
+    other = wb.Experiment(lambda: Walk(**options, continuous=True), preset, init=PINNED / "tiles", **given)
+    assert other.agent.world.steer.weight.any()

@@ -137,7 +137,7 @@ def test_objects_are_counted_wherever_a_dream_has_them():
     for step in range(5):
         real[step, 2, 2 * step] = real[step, 8:10, 2 * step : 2 * step + 2] = 255
     moved, lost, doubled = real[:, ::-1], real * (np.arange(12) < 5)[:, None, None], real | np.roll(real, 3, 1) // 2
-    counts = [objects([real], {0: [dream]}, 3).tolist() for dream in (moved, lost, doubled)]
+    counts = [objects([real], {0: [dream]}, [1, 3])[1].tolist() for dream in (moved, lost, doubled)]
     assert counts == [[0, 0, 2], [1, 0, 2], [0, 3, 2]]  # the copy of the square wraps around, in two parts
 
 

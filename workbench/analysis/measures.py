@@ -61,19 +61,22 @@ def small_things(real: Sequence[np.ndarray], drawn: Mapping[int, Sequence[np.nda
     return counts
 
 
-def objects(real: Sequence[np.ndarray], drawn: Mapping[int, Sequence[np.ndarray]], ahead: int) -> np.ndarray:
-    """The objects that the same videos have lost and invented so many steps `ahead`, and the real ones.
+def objects(
+    real: Sequence[np.ndarray], drawn: Mapping[int, Sequence[np.ndarray]], horizons: Sequence[int]
+) -> np.ndarray:
+    """The objects that the same videos have lost and invented, and the real ones: (horizons, 3).
 
     An object is a connected patch that is not background. Only their numbers are compared, since a long dream may
     rightly have them elsewhere.
     """
-    counts = np.zeros(3)
+    counts = np.zeros((len(horizons), 3))
     for key, video in enumerate(real):
         background = _background(video)
-        for first in (first for first in drawn if first + ahead < len(video)):
-            frames = video[first + ahead], drawn[first][key][ahead]
-            true, ours = (cv2.connectedComponents(_marked(x, background).astype(np.uint8))[0] - 1 for x in frames)
-            counts += max(true - ours, 0), max(ours - true, 0), true
+        for row, ahead in enumerate(horizons):
+            for first in (first for first in drawn if first + ahead < len(video)):
+                frames = video[first + ahead], drawn[first][key][ahead]
+                true, ours = (cv2.connectedComponents(_marked(x, background).astype(np.uint8))[0] - 1 for x in frames)
+                counts[row] += max(true - ours, 0), max(ours - true, 0), true
     return counts
 
 

@@ -93,8 +93,8 @@ class Measurement:
             found = {"coverage": measures.coverage(piece.real, piece.starts, futures)}
             real = open_loop.frames(model, piece.episode.observations)
             found["small_things"] = measures.small_things(real, videos, len(error))
-            for horizon in self.horizons:
-                lost, invented, true = measures.objects(real, videos, horizon)
+            objects = measures.objects(real, videos, self.horizons)
+            for horizon, (lost, invented, true) in zip(self.horizons, objects, strict=True):
                 for fate, count in ("kept", true - lost), ("invented", invented):
                     self.tally.add(name, f"objects_{fate}", horizon, piece.number, count, true)
             if actions_vary:

@@ -3,7 +3,9 @@
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from workbench.models.nested import prefixed, under
 
 # Format 1's names for the state in replay. A run keeps such files after it is saved again, until they are replaced.
 STATE_FIELDS = {"deter": "state/deter", "stoch": "state/stoch"}
@@ -62,8 +64,22 @@ def call(settings: dict[str, Any], preset: str) -> dict[str, Any]:
     return {"preset": "quick" if was_quick else "paper" if preset == "quick" else preset, "given": []}
 
 
+def weights(saved: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    """A model's tensors. They tell their own format, since a run keeps its snapshots when it is saved again."""
+    if "scene.similar" not in saved:
+        return saved
+    own = model.state_dict()  # With the newer maps at zero and no walls, format 3's tile model dreams as it did.
+    newer = {name: x for name, x in own.items() if name.endswith((".far_place", ".stressed"))}
+    newer |= {name: torch.zeros_like(x) for name, x in own.items() if ".far." in name or ".steer." in name}
+    newer["scene.moves"] = torch.ones_like(saved["scene.usual"], dtype=torch.bool)
+    return newer | {name: x for name, x in saved.items() if name != "scene.similar"}
+
+
 def tensors(saved: dict[str, Any], index: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     """The content of the state file."""
+    for part in "agent", "best":
+        saved |= prefixed(part, weights(under(part, saved), model))
+        saved.pop(f"{part}/scene.similar", None)
     if index["format"] < 3 and index["settings"].get("tries"):  # one buffer served both ways of training the actor
         saved["agent/value_spreads"] = saved["agent/return_range"].clone()
         saved["agent/return_range"].zero_()
@@ -73,11 +89,11 @@ def tensors(saved: dict[str, Any], index: dict[str, Any], model: nn.Module) -> d
         return saved
     renamed = {f"collector/{old}": f"collector/{new}" for old, new in STATE_FIELDS.items()}
     saved = {renamed.get(name, name): value for name, value in saved.items()}
-    weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    sizes = [weight.numel() for weight in weights.values()]
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    sizes = [weight.numel() for weight in trained.values()]
     for moment in saved.keys() & {"optimizer/mean", "optimizer/square"}:  # each was one vector, over all weights
         if len(saved[moment]) != sum(sizes):
             raise ValueError("This run's trainable weights do not fit. Pass parts like the saved ones.")
-        for (name, weight), part in zip(weights.items(), saved.pop(moment).split(sizes), strict=True):
+        for (name, weight), part in zip(trained.items(), saved.pop(moment).split(sizes), strict=True):
             saved[f"{moment}/{name}"] = part.view_as(weight)
     return saved

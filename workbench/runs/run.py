@@ -122,7 +122,8 @@ class Run:
         if update not in self.kept:
             choices = f"Choose from {sorted(self.kept)}" if self.kept else "Train with keep_every=... to keep some"
             raise ValueError(f"This run has no snapshot of update {update!r}. {choices}.")
-        return safetensors.torch.load(self.kept[update] or self.home.read(_kept_name(update)))  # type: ignore[union-attr]
+        data = self.kept[update] or self.home.read(_kept_name(update))  # type: ignore[union-attr]
+        return migrations.weights(safetensors.torch.load(data), self.trainer.model)
 
     @property
     def _spaces(self) -> tuple[Any, Any]:

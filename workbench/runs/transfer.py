@@ -7,6 +7,7 @@ from torch import Tensor
 
 from workbench.models.nested import under
 from workbench.models.nn.scaling import Scale
+from workbench.runs import migrations
 from workbench.runs.folder import RunFolder
 from workbench.runs.run import Run, read_state
 
@@ -17,8 +18,8 @@ def take_what_fits(run: Run, path: str | os.PathLike[str]) -> str:
         raise TypeError(f"init is the folder of a saved run, not {type(path).__name__}. Call save(folder) on that run.")
     if not (folder := RunFolder(path)).index:
         raise FileNotFoundError(f"There is no saved run in {folder.path} for init to start from.")
-    theirs: dict[str, Tensor] = {}
-    folder.read_whole(lambda: theirs.update(under("agent", read_state(folder))))
+    model, theirs = run.trainer.model, dict[str, Tensor]()
+    folder.read_whole(lambda: theirs.update(migrations.weights(under("agent", read_state(folder)), model)))
 
     def differ(kind: str) -> bool:
         ours, saved = (
@@ -27,7 +28,6 @@ def take_what_fits(run: Run, path: str | os.PathLike[str]) -> str:
         )
         return ours != saved
 
-    model = run.trainer.model
     unfit = sum(model.declared("task_statistics") + model.declared("action_weights") * differ("action"), ())
     if differ("observation"):
         unfit += tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, Scale))

@@ -63,14 +63,6 @@ class Tiles(Lapsing):
             self.player = Player(self.encoder, actions.components, settings)
             self.slow = copy.deepcopy(self.player).requires_grad_(False)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], *arguments: Any, **keywords: Any) -> Any:
-        """Format 3 has other tensors. With the newer maps at zero, such a run dreams as it did."""
-        newer = {name: x for name, x in self.state_dict().items() if name.endswith((".far_place", ".stressed"))}
-        newer |= {name: 0 * x for name, x in self.state_dict().items() if ".far." in name or ".steer." in name}
-        newer["scene.moves"] = torch.ones_like(self.scene.moves)
-        saved = {name: x for name, x in state_dict.items() if name != "scene.similar"}
-        return super().load_state_dict(newer | saved, *arguments, **keywords)
-
     @classmethod
     def suits(cls, observations: Observations) -> bool:
         return len(observations.keys) == len(observations.images) == 1
@@ -199,7 +191,7 @@ class Tiles(Lapsing):
         last = batch.at(slice(-WINDOW, None))._replace(
             observation=Packed({self.encoder.name: tiles}), start=start, weight=ones
         )
-        return world_losses(self.average, self.encoder, self.scene, last).terms
+        return world_losses(self.average, self.encoder, self.scene, last, stress=False).terms
 
     def rates(self) -> dict[str, Rate]:
         return {

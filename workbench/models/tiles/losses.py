@@ -11,6 +11,7 @@ from workbench.models.base import Losses
 from workbench.models.sequences import Batch
 from workbench.models.tiles.dictionary import Dictionary
 from workbench.models.tiles.pasts import dreamt_past, past_of
+from workbench.models.tiles.replaying import stressed_rows
 from workbench.models.tiles.scene import Scene, reward_class
 from workbench.models.tiles.world import World
 
@@ -25,7 +26,7 @@ STAYING_WEIGHT, FAR_WEIGHT = 0.25, 4.0  # of a cell's loss
 SPONTANEOUS_RATE, OFTEN = 0.002, 0.002
 
 
-def world_losses(world: World, dictionary: Dictionary, scene: Scene, batch: Batch) -> Losses:
+def world_losses(world: World, dictionary: Dictionary, scene: Scene, batch: Batch, stress: bool = True) -> Losses:
     """Of the last step of each sequence, given the `WINDOW` steps up to it.
 
     Surprising frames teach rare events fast, and make them seem common. Dreamt pasts distort the chances too. So only
@@ -34,10 +35,10 @@ def world_losses(world: World, dictionary: Dictionary, scene: Scene, batch: Batc
     assert batch.weight is not None
     tiles, real, reward = batch.observation[dictionary.name], ~batch.is_first[:, -1], batch.reward[:, -1]
     true, following, numbers = past_of(tiles, batch), tiles[:, -1].long(), torch.arange(len(real), device=real.device)
-    dreamt = round(DREAMT_SHARE * len(real))
+    dreamt, stressed = stress * round(DREAMT_SHARE * len(real)), numbers < stress * stressed_rows(len(real))
     own = dreamt_past(world, dictionary, scene, batch, dreamt) if dreamt else {k: x[:0] for k, x in true.items()}
     state = {name: torch.cat([own[name], x[dreamt:]]) for name, x in true.items()}
-    now, calm, stressed = state["tiles"][:, -1], ~world.near_change(state["ages"]), numbers < len(real) // 2
+    now, calm = state["tiles"][:, -1], ~world.near_change(state["ages"])
     changes, far = following != now, calm & (now == scene.usual)
 
     worst = torch.where(

@@ -15,12 +15,13 @@ LOST_SHARE, LOST_REACH = 0.5, 3  # of the dreamt pasts, in which a patch is eras
 
 
 def past_of(tiles: Tensor, batch: Batch, step: int = -1) -> State:
-    """The state before that `step`, counted from the end, of a batch and its (rows, WINDOW, cells) `tiles`."""
-    tiles, is_first = tiles[:, step - OLDEST - 1 : step], batch.is_first[:, step - OLDEST : step]
+    """The state before that `step`, counted from the end, of a batch's first (rows, WINDOW, cells) `tiles`."""
+    rows = len(tiles)
+    tiles, is_first = tiles[:, step - OLDEST - 1 : step], batch.is_first[:rows, step - OLDEST : step]
     changed = (tiles[:, 1:] != tiles[:, :-1]) | is_first[..., None]
     recency = torch.arange(1, OLDEST + 1, dtype=torch.uint8, device=tiles.device)[:, None]
     ages = OLDEST - (changed * recency).amax(1).long()
-    return {"tiles": tiles[:, -PAST:].long(), "ages": ages, "actions": batch.action[:, step + 1 - PAST : step]}
+    return {"tiles": tiles[:, -PAST:].long(), "ages": ages, "actions": batch.action[:rows, step + 1 - PAST : step]}
 
 
 @torch.no_grad()
@@ -30,12 +31,12 @@ def dreamt_past(world: World, dictionary: Dictionary, scene: Scene, batch: Batch
     The first pass reads the real cells before each, so chance mostly falls as it did. In the next, mistakes spread.
     Three frames seldom lose as much as a long dream does, so some also lack a patch until the last.
     """
-    tiles = batch.observation[dictionary.name]
-    state = {name: x[:count] for name, x in past_of(tiles, batch, -1 - PAST).items()}
+    tiles = batch.observation[dictionary.name][:count]
+    state = past_of(tiles, batch, -1 - PAST)
     lost = _patch(state, scene, dictionary.grid)
     state["tiles"] = scene.usual.where(lost[:, None], state["tiles"])
     for step in range(-1 - PAST, -1):
-        real, now, near = tiles[:count, step].long(), state["tiles"][:, -1], world.near_change(state["ages"])
+        real, now, near = tiles[:, step].long(), state["tiles"][:, -1], world.near_change(state["ages"])
         action, reward, is_first = (x[:count, step] for x in (batch.action, batch.reward, batch.is_first))
         interest = 4 * (real != now) + (state["ages"] == 0) + (now != scene.usual)
         interest = near * (interest + 2 * rng.uniform(now.shape, now.device))

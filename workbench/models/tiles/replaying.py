@@ -34,8 +34,12 @@ class Codec:
         return Packed({name: self.dictionary.draw(tiles) for name, tiles in packed.items()})
 
 
+def stressed_rows(size: int) -> int:
+    return size // 2
+
+
 def prioritised(replay: Any, size: int, length: int) -> Any:
-    """Steps, each as the last of a sequence. The first half are drawn by their last loss, and the others uniformly.
+    """Steps, each as the last of a sequence. The `stressed_rows` are drawn by their last loss, the others uniformly.
 
     In place of what came before its episode, a sequence repeats the first step. The batch's `start` has the states
     that are stored with the drawn steps, and its `weight` undoes the priority.
@@ -44,13 +48,14 @@ def prioritised(replay: Any, size: int, length: int) -> Any:
     surprise = replay.arrays["state/surprise"][streams, steps % replay.capacity]
     odds = np.where(surprise > 0, surprise.clip(LEAST, MOST), UNSEEN).astype(float)
     chosen = replay.random.choice(len(odds), size, p=odds / odds.sum())
-    chosen[size // 2 :] = np.arange(size - size // 2)
+    stressed = stressed_rows(size)
+    chosen[stressed:] = np.arange(size - stressed)
     streams, steps = streams[chosen, None], steps[chosen, None] + np.arange(1 - length, 1)
     steps = np.maximum(steps, replay.oldest[streams])
     first = np.where(replay.arrays["is_first"][streams, steps % replay.capacity], steps, 0).max(1, keepdims=True)
     positions = np.maximum(steps, first) % replay.capacity
     drawn = replay.draw((streams, positions), start=(streams[:, 0], positions[:, -1]))
     weight = replay.send(
-        np.where(np.arange(size) < size // 2, odds.mean() / odds[chosen], 1)[:, None].astype(np.float32)
+        np.where(np.arange(size) < stressed, odds.mean() / odds[chosen], 1)[:, None].astype(np.float32)
     )
     return drawn._replace(batch=drawn.batch._replace(weight=weight), slots=(streams, positions[:, -1:]))
