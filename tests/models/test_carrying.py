@@ -104,3 +104,12 @@ def test_a_subclass_of_the_rssm_carries_and_another_dynamics_does_not():
     assert trained(dynamics=HalvedRSSM).agent.carried and not trained(dynamics=GaussianLstm).agent.carried
     with pytest.raises(ValueError, match="carry=False"):
         tiny(dynamics=GaussianLstm, carry=True)
+
+
+@pytest.mark.slow
+def test_a_dream_from_an_episodes_first_step_stays_near_the_truth():
+    exp = wb.Experiment("Pendulum-v1", seed=0, device="cpu")
+    exp.train(updates=500, progress=False)
+    episodes = [exp.record(10, seed, "random") for seed in range(20)]
+    errors = [dream(exp, episode, 0, 10)[-1, 0] - episode.observations[-1, 0] for episode in episodes]
+    assert np.sqrt(np.mean(np.square(errors))) < 0.35  # of a height that swings by 2

@@ -29,6 +29,7 @@ from workbench.models.sequences import Batch, State, Terms
 MOST_INPUTS = 1024  # of the fitted map, so wide observations get a shorter history
 FIT_STEPS, FIT_HORIZON = 12_000, 12  # the most that it is fitted to, and the steps ahead by which it is chosen
 PROMINENCE = 32  # few values are scaled up to the norm of so many, or they would be lost among the latents
+YOUNG_SHARE = 0.125  # of the pasts, which are cut short like an episode's first. Those are rare, but dreams begin there
 HUBER = 0.3
 MUON_SHARE = 0.25  # of the change network, which at the full rate overfits a small log
 
@@ -183,8 +184,10 @@ class Carrying(DreamerV3):
         if not self.carried:
             return drawn
         streams, starts = replay.uniform(s.batch_size * max(2, 8 // s.open_loop), 2)
-        windows = self._windows(replay, streams, starts, self.rssm.changes.lags, s.open_loop)
-        return drawn._replace(batch=drawn.batch._replace(extra=drawn.batch.extra | {"windows": windows}))
+        past, ahead = self._windows(replay, streams, starts, self.rssm.changes.lags, s.open_loop)
+        for known, rows in enumerate(past[: int(YOUNG_SHARE * len(past))].chunk(3), 1):
+            rows[:, :-known] = 0
+        return drawn._replace(batch=drawn.batch._replace(extra=drawn.batch.extra | {"windows": (past, ahead)}))
 
     def calibrate(self, replay: Any, batch: Batch, updates: int) -> None:
         """Fit the map at the first update, and again when the scales have changed or the data has doubled."""
