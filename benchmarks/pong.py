@@ -21,7 +21,8 @@ SHIPPED = Path(__file__).parents[1] / "notebooks" / "models" / "pong"
 FPS = 15
 STAY, UP, DOWN = 0, 2, 3
 FIELD, BALL, PADDLE = np.array([[144, 72, 17], [236, 236, 236], [92, 186, 92]])
-UNMIX = np.linalg.pinv(np.stack([BALL - FIELD, PADDLE - FIELD]))
+SMEAR = np.maximum(FIELD, PADDLE)  # of a moving paddle, since a frame is the maximum of two screens
+UNMIX = np.linalg.inv(np.stack([BALL, PADDLE, SMEAR]) - FIELD) @ [[1, 0], [0, 1], [0, 1]]
 TOP, BOTTOM, LEFT, FACE = 11, 59, 9, 55.0  # the field's rows, its first column past the opponent, and the paddle's face
 
 
