@@ -33,6 +33,7 @@ def train():
     training.start()
     while training.session.running:
         time.sleep(1)
+    training.update_snapshot()  # nbclient does not hear the panel's thread, which speaks for an earlier cell.
 """
 PANEL = re.compile(r"<\w*(Panel|Picker|Viewer|Browser|Explorer)>")
 EXAMPLE = "> **An example, not your own panel. Run this cell to get the panel, also after reloading the page.{}**"
