@@ -1,6 +1,6 @@
 """Run notebooks from top to bottom, and save their outputs as a reader without a kernel should see them.
 
-    python docs/save_notebooks.py             # all, which takes about 40 minutes
+    python docs/save_notebooks.py             # all, which takes about 45 minutes
     python docs/save_notebooks.py 05 14       # those that begin so
 
 They run in a scratch copy. A panel is saved as its picture, under a line which says that it is an example.
@@ -26,13 +26,16 @@ PRESSES = {  # what a reader does by hand, after the cell that holds this text
         f"training.session.open(picker.value, {preset!r}); train()" for preset in ("quick", "grid")
     ),
     "panels.TrainingPanel(pendulum, seconds=120)": "train()",
+    'panels.TrainingPanel(picker, preset="tiles")': "train()",
 }
 HELPER = """
 def train():
     import time
     training.start()
-    while training.session.running:
+    end = time.monotonic() + 180
+    while training.session.running and time.monotonic() < end:
         time.sleep(1)
+    training.stop()
     training.update_snapshot()  # nbclient does not hear the panel's thread, which speaks for an earlier cell.
 """
 PANEL = re.compile(r"<\w*(Panel|Picker|Viewer|Browser|Explorer)>")
