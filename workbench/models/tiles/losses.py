@@ -35,7 +35,7 @@ def world_losses(world: World, dictionary: Dictionary, scene: Scene, batch: Batc
     assert batch.weight is not None
     tiles, real, reward = batch.observation[dictionary.name], ~batch.is_first[:, -1], batch.reward[:, -1]
     true, following, numbers = past_of(tiles, batch), tiles[:, -1].long(), torch.arange(len(real), device=real.device)
-    dreamt, stressed = stress * round(DREAMT_SHARE * len(real)), numbers < stress * stressed_rows(len(real))
+    dreamt, stressed = (round(DREAMT_SHARE * len(real)), stressed_rows(len(real))) if stress else (0, 0)
     own = dreamt_past(world, dictionary, scene, batch, dreamt) if dreamt else {k: x[:0] for k, x in true.items()}
     state = {name: torch.cat([own[name], x[dreamt:]]) for name, x in true.items()}
     now, calm = state["tiles"][:, -1], ~world.near_change(state["ages"])
@@ -56,7 +56,7 @@ def world_losses(world: World, dictionary: Dictionary, scene: Scene, batch: Batc
     weights = (weights * torch.where(far, FAR_WEIGHT, 1)).take(drawn)
 
     context = world.context(dictionary, scene, state, batch.action[:, -1])
-    context = context._replace(summary=context.summary + stressed[:, None] * world.stressed)
+    context = context._replace(summary=context.summary + (numbers < stressed)[:, None] * world.stressed)
     past = world.from_past(context, state, reward.sign(), rows, cells)
     hidden = world.hidden(context, past, world.drawn(context, following, now, ~calm), rows, cells)
     logits, changed = world.change(hidden)[:, 0].float(), changes.take(drawn).float()
